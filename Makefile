@@ -1,0 +1,38 @@
+PYTHON ?= python3
+REPO ?= .
+BIN := .venv/bin
+
+.PHONY: run test lint tools bench soak
+
+run: .venv/base
+	@exec $(BIN)/stateward run examples/patrol.py --series patrol -- "$(REPO)"
+
+test: .venv/dev
+	$(BIN)/pytest -n auto $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+# The servers and programs that some tests need. Without them those tests are skipped.
+tools:
+	bash .ci/tools
+
+bench: .venv/bench
+	@for script in benchmarks/bench_*.py; do echo "== $$script"; $(BIN)/python $$script || exit; done
+
+soak: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m simulation.soak
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/dev .venv/bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
+	@touch $@

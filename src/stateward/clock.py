@@ -1,0 +1,93 @@
+"""Time, behind one small class so that tests can set it, and the ways people write it."""
+
+import re
+import time
+from datetime import UTC, datetime, timedelta
+
+from stateward.errors import InvalidInputError
+
+Duration = float | str | timedelta
+"""Seconds, a `timedelta`, or text such as `90s`, `10m`, `1h30m` or `2 days`."""
+
+_MAX_SECONDS = 1000 * 365 * 86400
+_UNITS = {
+    name: seconds
+    for names, seconds in {
+        "ms msec millisecond milliseconds": 0.001,
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hrs hour hours": 3600,
+        "d day days": 86400,
+        "w wk week weeks": 7 * 86400,
+    }.items()
+    for name in names.split()
+}
+_NUMBER = r"\d+(?:\.\d+)?|\.\d+"
+
+
+class Clock:
+    """Wall time in seconds since 1970, and a steady time for measuring waits."""
+
+    def now(self) -> float:
+        return time.time()
+
+    def monotonic(self) -> float:
+        return time.monotonic()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
+def seconds(duration: Duration, what: str = "duration") -> float:
+    """Reads a duration. `what` names it in the error."""
+    if isinstance(duration, timedelta):
+        total = duration.total_seconds()
+    elif isinstance(duration, int | float) and not isinstance(duration, bool):
+        total = duration
+    else:
+        total = _spelled(str(duration).strip().lower())
+    if not 0 <= total <= _MAX_SECONDS:
+        raise InvalidInputError(
+            f"{what}: {duration!r} is not a duration. Write one like 90s, 10m, 1h30m or 2d."
+        )
+    return float(total)
+
+
+def _spelled(text: str) -> float:
+    if len(text) > 100:
+        return -1
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    # ISO 8601 (PT10M, P1DT2H). Months are left out: they have no fixed length.
+    if iso := re.fullmatch(r"p((?:\d+[wd])*)(?:t((?:[\d.]+[hms])+))?", text):
+        text = iso[1] + (iso[2] or "")
+    part = rf"({_NUMBER})\s*([a-z]+)[\s,]*"
+    parts = re.findall(part, text)
+    if not re.fullmatch(f"(?:{part})+", text) or any(unit not in _UNITS for _, unit in parts):
+        return -1
+    return float(sum(float(number) * _UNITS[unit] for number, unit in parts))
+
+
+def timestamp(moment: str | datetime, what: str = "time") -> float:
+    """Reads a date or time with the year first. One without a zone is UTC."""
+    if isinstance(moment, str):
+        text = re.sub(r"\s*(UTC|GMT)$", "Z", moment.strip().upper())
+        text = re.sub(
+            r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)", lambda m: f"{m[1]}-{m[2]:0>2}-{m[3]:0>2}", text
+        )
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            raise InvalidInputError(
+                f"{what}: cannot read {moment!r}. Put the year first, as in 2026-03-01 or "
+                "2026-03-01T14:30:00Z; in other orders the day and month can be confused."
+            ) from None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def as_datetime(epoch_seconds: float) -> datetime:
+    return datetime.fromtimestamp(epoch_seconds, UTC)
+
+
+def iso(epoch_seconds: float) -> str:
+    return as_datetime(epoch_seconds).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,95 @@
+"""What a back end must do: keep streams of opaque commits, and append conditionally.
+
+A *stream* is a sequence of commits at positions 1, 2, 3 and so on. Its *head* is the last
+position taken, and its *floor* the last position trimmed; both are 0 for a stream that was never
+written. Stream names have at most 200 characters of `a-z 0-9 - _`, in parts joined by `/`. One
+name may be a prefix of another, also at a `/`.
+
+Retry, read-back, compression, encryption and sharding are written once, above this protocol. A
+client is used from several threads at once. It raises only Stateward's errors, with the driver's
+as the cause and no credential in the message:
+
+- `StateConflictError` when `save` certainly wrote nothing, because the head was another;
+- `StateServiceUnavailableError` when the back end is down or slow. A `save` that fails so may
+  have landed. No call waits for ever, and the next call reconnects by itself;
+- `StateAccessDeniedError` when the credentials are refused;
+- `StateIntegrityError` when what the back end holds cannot be a stream.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+
+class Guarantees(Struct, frozen=True, kw_only=True):
+    """What a store promises. The engine refuses work that needs more."""
+
+    max_commit_bytes: int = 10_000_000
+    """The largest `data` that `save` takes. Anything larger is sharded before it gets there."""
+
+    arbitrates: bool = True
+    """Of two writers that expect the same head, exactly one wins, wherever they run."""
+
+    browsable: bool = False
+    """People read the back end directly, so it is given notes and small commits uncompressed."""
+
+    local: bool = False
+    """`load` is a read of this machine's disk, and waits for no network and no other process."""
+
+
+class Note(Struct, frozen=True):
+    """A commit in words, for a browsable store to display. It is never read back.
+
+    Every field may hold users' text. All but `text` are empty when they did not change, and
+    always when the store is encrypted.
+    """
+
+    text: str
+    """A subject line, then perhaps an empty line and details, as in a git commit message."""
+
+    run: str = ""
+    status: str = ""
+    step: str = ""
+    checkpoint: str = ""
+
+
+class Page(Struct, frozen=True):
+    """Part of a stream. `commits[0]` is at position `max(after, floor) + 1`."""
+
+    floor: int
+    head: int
+    commits: Sequence[bytes]
+
+
+class StateStoreClient(Protocol):
+    @property
+    def guarantees(self) -> Guarantees: ...
+
+    def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
+        """Atomically and durably appends `data` at `expected + 1`, if the head is `expected`.
+
+        A position is taken once, for ever: also after it was trimmed.
+        """
+
+    def load(self, stream: str, after: int, limit: int) -> Page:
+        """Returns consecutive commits past both `after` and the floor, in order.
+
+        It sees every `save` and `trim` that returned before it began. It gives at most `limit`
+        commits, and may give fewer to bound its memory, but at least one if there is one and
+        `limit` is not 0. A stream that was never written is `Page(0, 0, [])`. Loading creates
+        nothing in the back end, so that it works with read-only credentials.
+        """
+
+    def list(self, prefix: str) -> Sequence[str]:
+        """Returns the sorted names that start with `prefix` and have an untrimmed commit."""
+
+    def trim(self, stream: str, through: int) -> None:
+        """Raises the floor to `through`, then frees the commits up to it.
+
+        The floor never falls. Trimming past the head raises the head with it, which is how a
+        compacted stream is copied to a new store.
+        """
+
+    def close(self) -> None:
+        """Frees connections. Closing twice is harmless."""

@@ -1,0 +1,199 @@
+"""The embedded store: one SQLite file, shared by any number of processes."""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from stateward.errors import (
+    InvalidInputError,
+    StateAccessDeniedError,
+    StateConflictError,
+    StateIntegrityError,
+    StateServiceUnavailableError,
+    StatewardError,
+)
+from stateward.stores.protocol import Guarantees, Note, Page
+
+_SCHEMA = """
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS commits (
+    stream TEXT NOT NULL, position INTEGER NOT NULL, data BLOB NOT NULL,
+    PRIMARY KEY (stream, position)
+);
+CREATE TABLE IF NOT EXISTS floors (stream TEXT PRIMARY KEY, floor INTEGER NOT NULL) WITHOUT ROWID;
+COMMIT;
+"""
+_FLOOR = "coalesce((SELECT floor FROM floors WHERE stream = :stream), 0)"
+_HEAD = f"coalesce((SELECT max(position) FROM commits WHERE stream = :stream), {_FLOOR})"
+_SAVE = f"INSERT INTO commits SELECT :stream, :expected + 1, :data WHERE :expected = {_HEAD}"
+_BOUNDS = f"SELECT {_FLOOR}, {_HEAD}"
+_PAGE_BYTES = 16_000_000
+_WRITE_WAIT = 30.0
+# In WAL mode a reader is blocked only by recovery or an exclusive lock. It gives up soon, so that
+# the caller's deadline decides how long to keep trying.
+_READ_WAIT = 0.02
+
+
+def connect(url: str) -> "SqliteStore":
+    path = url.removeprefix("sqlite:///")
+    if path in (url, "", ":memory:"):
+        raise InvalidInputError(
+            f"{url!r} names no file. Write sqlite:///relative/path.db or "
+            "sqlite:////absolute/path.db."
+        )
+    return SqliteStore(path)
+
+
+class SqliteStore:
+    guarantees = Guarantees(local=True)
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.path.abspath(os.path.expanduser(path))
+        # Two connections, so that a read never queues behind a write that waits for the disk.
+        self._writer: sqlite3.Connection | None = None
+        self._reader: sqlite3.Connection | None = None
+        self._writing = threading.Lock()
+        self._reading = threading.Lock()
+
+    def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
+        arguments = {"stream": stream, "expected": expected, "data": data}
+        with self._writing:
+            try:
+                written = (self._writer or self._open_writer()).execute(_SAVE, arguments).rowcount
+            except (sqlite3.Error, OSError) as error:
+                raise self._translate(error) from error
+        if not written:
+            raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+
+    def load(self, stream: str, after: int, limit: int) -> Page:
+        with self._reading:
+            try:
+                db = self._reader or self._open_reader()
+                if db is None:
+                    return Page(0, 0, [])
+                floor, head = db.execute(_BOUNDS, {"stream": stream}).fetchone()
+                if head <= max(after, floor) or not limit:
+                    return Page(floor, head, [])
+                with _transaction(db, "BEGIN"):
+                    return _read_page(db, stream, after, limit)
+            except (sqlite3.Error, OSError) as error:
+                raise self._translate(error) from error
+
+    def list(self, prefix: str) -> Sequence[str]:
+        query = "SELECT DISTINCT stream FROM commits WHERE stream >= ? AND stream < ? ORDER BY 1"
+        with self._reading:
+            try:
+                db = self._reader or self._open_reader()
+                return [row[0] for row in db.execute(query, (prefix, prefix + "~"))] if db else []
+            except (sqlite3.Error, OSError) as error:
+                raise self._translate(error) from error
+
+    def trim(self, stream: str, through: int) -> None:
+        with self._writing:
+            try:
+                db = self._writer or self._open_writer()
+                # Erased values must not linger in free pages or in the write-ahead log.
+                db.execute("PRAGMA secure_delete = ON")
+                with _transaction(db, "BEGIN IMMEDIATE"):
+                    db.execute(
+                        "INSERT INTO floors VALUES (?, ?) ON CONFLICT DO UPDATE "
+                        "SET floor = max(floor, excluded.floor)",
+                        (stream, through),
+                    )
+                    db.execute(
+                        "DELETE FROM commits WHERE stream = ? AND position <= ?", (stream, through)
+                    )
+                db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
+            except (sqlite3.Error, OSError) as error:
+                raise self._translate(error) from error
+
+    def close(self) -> None:
+        with self._writing, self._reading:
+            for db in (self._reader, self._writer):
+                if db:
+                    db.close()
+            self._reader = self._writer = None
+
+    def _open(self, wait: float) -> sqlite3.Connection:
+        return sqlite3.connect(self.path, wait, isolation_level=None, check_same_thread=False)
+
+    def _open_reader(self) -> sqlite3.Connection | None:
+        """Returns None while nothing was ever written."""
+        try:
+            os.stat(self.path)
+        except FileNotFoundError:
+            return None
+        db = self._open(_READ_WAIT)
+        try:
+            if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'floors'").fetchone():
+                self._reader = db
+        finally:
+            if not self._reader:
+                db.close()
+        return self._reader
+
+    def _open_writer(self) -> sqlite3.Connection:
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        db = self._open(_WRITE_WAIT)
+        try:
+            db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+            use_wal(db)
+            db.execute("PRAGMA synchronous = FULL")
+            db.executescript(_SCHEMA)
+        except BaseException:
+            db.close()
+            raise
+        self._writer = db
+        return db
+
+    def _translate(self, error: Exception) -> StatewardError:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        where = f"The SQLite store {self.path}"
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+            return StateIntegrityError(
+                f"{where} is damaged or is not a Stateward store ({error}). Restore it from a "
+                "copy, or name another file."
+            )
+        if code == sqlite3.SQLITE_READONLY or isinstance(error, PermissionError):
+            return StateAccessDeniedError(f"{where}: {error}. Check the file's permissions.")
+        return StateServiceUnavailableError(f"{where} cannot be used: {error}.")
+
+
+def use_wal(db: sqlite3.Connection) -> None:
+    """Switches to WAL. SQLite does not wait for a busy file here as it does elsewhere."""
+    deadline = time.monotonic() + _WRITE_WAIT
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+@contextmanager
+def _transaction(db: sqlite3.Connection, begin: str) -> Iterator[None]:
+    db.execute(begin)
+    with db:
+        yield
+
+
+def _read_page(db: sqlite3.Connection, stream: str, after: int, limit: int) -> Page:
+    floor, head = db.execute(_BOUNDS, {"stream": stream}).fetchone()
+    rows = db.execute(
+        "SELECT CAST(data AS BLOB) FROM commits WHERE stream = ? AND position > ? "
+        "ORDER BY position LIMIT ?",
+        (stream, after, limit),
+    )
+    commits, size = [], 0
+    for (data,) in rows:
+        commits.append(data)
+        size += len(data)
+        if size > _PAGE_BYTES:
+            break
+    rows.close()
+    return Page(floor, head, commits)

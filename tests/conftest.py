@@ -1,0 +1,23 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("stateward.stores.contract", "support")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+AMBIENT = ("STATEWARD_", "STATE_ENCRYPTION", "GITHUB_", "GH_", "ACTIONS_", "AWS_", "OTEL_", "MODEL_")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, tmp_path_factory, monkeypatch):
+    """Each test runs in its own folder, with its own cache and none of the caller's settings."""
+    for name in list(os.environ):
+        if name.startswith(AMBIENT) and name != "STATEWARD_TOOLS":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,76 @@
+"""Finds and runs the real programs that `make tools` installs."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+TOOLS = Path(os.environ.get("STATEWARD_TOOLS", "/var/tmp/stateward-tools"))
+
+
+def missing(what):
+    message = f"{what} is not installed; `make tools` installs it"
+    if os.environ.get("CI"):
+        pytest.fail(message)
+    pytest.skip(message)
+
+
+def program(name):
+    path = os.pathsep.join([str(TOOLS / "bin"), os.environ["PATH"]])
+    return shutil.which(name, path=path) or missing(name)
+
+
+def npm_package(name):
+    folder = TOOLS / "npm" / "node_modules" / name
+    return folder if folder.is_dir() else missing(name)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, what, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Server:
+    """A server on a loopback port that a test can kill with SIGKILL and start again."""
+
+    def __init__(self, command, port, log, **popen):
+        self.command, self.port, self.log, self.popen = command, port, Path(log), popen
+        self.process = None
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self.command, stdout=log, stderr=log, start_new_session=True, **self.popen
+            )
+        wait_until(lambda: self.process.poll() is not None or listening(self.port), self.command[0])
+        assert self.process.poll() is None, self.log.read_text()
+        return self
+
+    def kill(self):
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, 9)
+        self.process.wait()
+
+    __enter__ = start
+
+    def __exit__(self, *error):
+        self.kill()
