@@ -1,0 +1,1 @@
+"""The one GitHub API client, and the services that an Actions job can reach."""

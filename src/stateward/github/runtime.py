@@ -1,0 +1,133 @@
+"""What a step can say to the Actions runner, and learn from it.
+
+Outside Actions the writers do nothing. Workflow commands go to standard error, which the runner
+reads too, so that standard output holds only results.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any, Literal
+
+from stateward.errors import InvalidInputError, StateAccessDeniedError
+
+_MAX_SUMMARY_BYTES = 1024 * 1024
+_CUT_SHORT = b"\n\n(Cut short: a step summary holds 1 MiB.)\n"
+
+
+def in_actions() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true"
+
+
+def set_output(name: str, value: str | bool | int) -> None:
+    """Sets an output of this step. Booleans become `true` and `false`."""
+    if not name or not name.replace("-", "a").replace("_", "a").isalnum():
+        raise InvalidInputError(f"{name!r} cannot name an output. Use letters, digits, - and _.")
+    text = json.dumps(value) if isinstance(value, bool) else str(value)
+    # The value cannot know the delimiter, so it cannot end itself and set another output.
+    delimiter = f"stateward_{os.urandom(16).hex()}"
+    if path := os.environ.get("GITHUB_OUTPUT"):
+        with open(path, "ab") as file:
+            file.write(f"{name}<<{delimiter}\n{text}\n{delimiter}\n".encode(errors="replace"))
+
+
+def add_summary(markdown: str) -> None:
+    """Appends to the step summary, within the size past which GitHub drops all of it."""
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        data = markdown.encode(errors="replace") + b"\n"
+        with open(path, "ab") as file:
+            room = _MAX_SUMMARY_BYTES - len(_CUT_SHORT) - file.tell()
+            if len(data) <= room:
+                file.write(data)
+            elif room >= 0:
+                file.write(data[:room].decode(errors="ignore").encode() + _CUT_SHORT)
+
+
+def code(text: str) -> str:
+    """Markdown that shows `text` on one line, with no mention, link or markup taking effect."""
+    line = " ".join(text.splitlines()) or " "
+    ticks = "`"
+    while ticks in line:
+        ticks *= 2
+    return f"{ticks} {line} {ticks}" if "`" in line else f"`{line}`"
+
+
+def cell(text: str) -> str:
+    """`code`, for a cell of a Markdown table."""
+    return code(text).replace("|", "\\|")
+
+
+def mask(secret: str) -> None:
+    """Has the runner hide `secret` in the rest of the job's log."""
+    if secret.strip():
+        _command("add-mask", secret)
+
+
+def annotate(
+    level: Literal["notice", "warning", "error"], message: str, *, title: str = ""
+) -> None:
+    """Shows `message` on the run's page."""
+    escaped = _escape(title).replace(":", "%3A").replace(",", "%2C")
+    _command(f"{level} title={escaped}" if title else level, message)
+
+
+@contextmanager
+def commands_stopped() -> Iterator[None]:
+    """Inside, the runner takes no printed line for a workflow command."""
+    token = os.urandom(16).hex()
+    _command("stop-commands", token)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        if in_actions():
+            print(f"\n::{token}::", file=sys.stderr, flush=True)
+
+
+def event() -> dict[str, Any]:
+    """The payload of the event that started the workflow, or {}. Its text is untrusted."""
+    path = os.environ.get("GITHUB_EVENT_PATH")
+    if not path:
+        return {}
+    try:
+        with open(path, "rb") as file:
+            payload = json.load(file)
+    except (OSError, ValueError, RecursionError) as error:
+        raise InvalidInputError(f"Cannot read the event in {path}: {error}") from error
+    if not isinstance(payload, dict):
+        raise InvalidInputError(f"The event in {path} is not a JSON object.")
+    return payload
+
+
+def identity_token(audience: str) -> str:
+    """The job's OIDC token for `audience`."""
+    url = os.environ.get("ACTIONS_ID_TOKEN_REQUEST_URL")
+    bearer = os.environ.get("ACTIONS_ID_TOKEN_REQUEST_TOKEN")
+    if not url or not bearer:
+        raise StateAccessDeniedError(
+            "This job has no identity token. Add `id-token: write` under its `permissions:`."
+        )
+    import httpx
+
+    from stateward.clock import Clock
+    from stateward.github.transport import Transport, body_of
+
+    with closing(Transport(Clock())) as transport:
+        address = httpx.URL(url).copy_merge_params({"audience": audience})
+        reply = body_of(transport.send("GET", address, token=bearer))
+    token = reply.get("value") if isinstance(reply, dict) else None
+    if not token or not isinstance(token, str):
+        raise StateAccessDeniedError(f"GitHub gave no identity token for {audience!r}.")
+    mask(token)
+    return token
+
+
+def _command(name: str, text: str) -> None:
+    if in_actions():
+        print(f"::{name}::{_escape(text)}", file=sys.stderr, flush=True)
+
+
+def _escape(text: str) -> str:
+    return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
