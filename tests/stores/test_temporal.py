@@ -1,0 +1,253 @@
+import json
+import random
+import subprocess
+import sys
+import threading
+import uuid
+from contextlib import ExitStack, closing
+
+import pytest
+from support.proxy import Proxy
+from support.temporal import Temporal
+from support.tools import wait_until
+
+from stateward import stores
+from stateward.errors import (
+    InvalidInputError,
+    StateConflictError,
+    StateIntegrityError,
+    StateServiceUnavailableError,
+)
+from stateward.stores.contract import StoreContract
+from stateward.stores.temporal.settings import read_settings
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with Temporal(tmp_path_factory.mktemp("temporal")) as server:
+        yield server
+
+
+@pytest.fixture
+def name():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def url(server, name):
+    def url(options="", port=server.port, path=""):
+        return f"temporal://127.0.0.1:{port}{path}?task_queue={name}&namespace=o%2F{name}{options}"
+
+    return url
+
+
+@pytest.fixture
+def opened():
+    with ExitStack() as stack:
+        yield lambda url: stack.enter_context(closing(stores.connect(url)))
+
+
+def contents(store, stream="main"):
+    page = store.load(stream, 0, 1000)
+    commits = list(page.commits)
+    while page.floor + len(commits) < page.head:
+        commits += store.load(stream, page.floor + len(commits), 1000).commits
+    return commits
+
+
+def eventually(call):
+    """Tries as the engine does, until the store answers."""
+
+    def attempt():
+        try:
+            return [call()]
+        except StateServiceUnavailableError:
+            return None
+
+    return wait_until(attempt, "the store to answer")[0]
+
+
+def settle(store, expected, data):
+    """Ends a write whose outcome is unknown: it has landed, or lands now."""
+    try:
+        eventually(lambda: store.save("main", expected, data))
+    except StateConflictError:
+        assert eventually(lambda: store.load("main", expected, 1)).commits == [data]
+
+
+class TestContract(StoreContract):
+    @pytest.fixture
+    def connect(self, url):
+        return lambda: stores.connect(url("&timeout=90"))
+
+
+def test_a_stream_outgrows_the_limits_on_history_and_payloads(url, opened):
+    store = opened(url("&timeout=90"))
+    noise = random.Random(0)
+    # Twice a segment's count of commits, then more bytes than one payload (2 MB) may have.
+    commits = [b"%d" % n for n in range(130)] + [noise.randbytes(400_000) for _ in range(7)]
+    for expected, data in enumerate(commits):
+        store.save("main", expected, data)
+    assert contents(opened(url())) == commits
+    store.trim("main", 70)
+    store.save("main", len(commits), b"last")
+    assert contents(opened(url())) == [*commits[70:], b"last"]
+
+
+def test_state_outlives_the_retention_of_its_namespace(server, url, opened, name):
+    server.cli("operator", "namespace", "create", "-n", name, "--retention", "1s")
+    server.wait_for(name)
+    store = opened(url("&timeout=90", path=f"/{name}"))
+    commits = [bytes([n]) * 300_000 for n in range(4)]
+    settle(store, 0, commits[0])
+    stream = ["-n", name, "--workflow-id", f"stateward:o/{name}:main"]
+    described = json.loads(server.cli("workflow", "describe", *stream, "-o", "json").stdout)
+    first_run = described["workflowExecutionInfo"]["execution"]["runId"]
+    for expected in range(1, 4):
+        store.save("main", expected, commits[expected])
+    wait_until(
+        lambda: (
+            "not found"
+            in server.cli("workflow", "describe", *stream, "-r", first_run, check=False).stderr
+        ),
+        "retention to remove the stream's first run",
+    )
+    assert contents(opened(url(path=f"/{name}"))) == commits
+
+
+def test_repositories_share_a_namespace_but_not_their_state(server, opened, name):
+    base = f"temporal://{server.address}?task_queue={name}&timeout=90&namespace="
+    opened(f"{base}Octo%2F{name}").save("main", 0, b"mine")
+    assert contents(opened(f"{base}octo/{name}")) == [b"mine"]
+    assert contents(opened(f"{base}other/{name}")) == []
+
+
+def test_reads_need_no_worker_and_writes_say_that_they_do(url, opened):
+    with closing(stores.connect(url("&timeout=90"))) as store:
+        store.save("main", 0, b"kept")
+    store = opened(url("&worker=external&timeout=2"))
+    assert eventually(lambda: contents(store)) == [b"kept"]
+    assert eventually(lambda: store.list("")) == ["main"]
+    with pytest.raises(StateServiceUnavailableError, match="stateward temporal-worker"):
+        store.save("main", 1, b"waits")
+
+
+def test_state_outlives_a_killed_worker(url, opened):
+    script = (
+        "import sys; from stateward import stores; store = stores.connect(sys.argv[1]);"
+        "store.save('main', 0, b'first'); print(flush=True); sys.stdin.read()"
+    )
+    command = [sys.executable, "-c", script, url("&timeout=90")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        assert first.stdout.readline()
+        first.kill()
+    store = opened(url("&timeout=90"))
+    store.save("main", 1, b"second")
+    assert contents(store) == [b"first", b"second"]
+
+
+def test_the_server_is_killed_amid_writes(server, url, opened):
+    store = opened(url("&timeout=5"))
+    commits = [b"%d" % n for n in range(12)]
+    written = []
+
+    def write():
+        for expected, data in enumerate(commits):
+            settle(store, expected, data)
+            written.append(data)
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    wait_until(lambda: len(written) >= 3, "some writes")
+    server.kill()
+    acknowledged = list(written)
+    server.start()
+    reader = opened(url())
+    assert eventually(lambda: contents(reader))[: len(acknowledged)] == acknowledged
+    writer.join()
+    assert contents(reader) == commits
+
+
+def test_a_write_whose_reply_is_lost_lands_once(server, url, opened):
+    opened(url("&timeout=90")).save("main", 0, b"first")
+    with Proxy(server.port) as proxy:
+        store = opened(url("&worker=external&timeout=90", port=proxy.port))
+        proxy.drop_reply(b"unheard")
+        # The driver sends it again by itself, and must not mistake its own write for a rival's.
+        store.save("main", 1, b"unheard")
+        assert proxy.dropped == 1
+        assert contents(store) == [b"first", b"unheard"]
+
+
+@pytest.mark.parametrize("fault", [Proxy.hang, Proxy.partition])
+def test_calls_fail_closed_and_the_client_recovers(server, url, opened, fault):
+    with Proxy(server.port) as proxy:
+        store = opened(url("&timeout=2", port=proxy.port))
+        settle(store, 0, b"first")
+        fault(proxy)
+        with pytest.raises(StateServiceUnavailableError):
+            store.load("main", 0, 1)
+        with pytest.raises(StateServiceUnavailableError):
+            store.save("main", 1, b"second")
+        proxy.heal()
+        settle(store, 1, b"second")
+        assert eventually(lambda: contents(store)) == [b"first", b"second"]
+        store.close()
+
+
+def test_a_terminated_stream_is_refused_and_the_remedy_restores_it(server, url, opened, name):
+    store = opened(url("&timeout=90"))
+    store.save("main", 0, b"first")
+    store.save("main", 1, b"second")
+    server.cli("workflow", "terminate", "--workflow-id", f"stateward:o/{name}:main")
+    for expected in (0, 2):
+        with pytest.raises(StateIntegrityError):
+            store.save("main", expected, b"over it")
+    with pytest.raises(StateIntegrityError, match="terminated") as refusal:
+        store.load("main", 0, 1)
+    server.cli(*str(refusal.value).split("with: temporal ")[1].split())
+    store.save("main", 2, b"third")
+    assert contents(store) == [b"first", b"second", b"third"]
+
+
+def test_a_missing_namespace_is_named(server, opened):
+    with pytest.raises(InvalidInputError, match="namespace create --namespace absent"):
+        opened(f"temporal://{server.address}?namespace=absent").load("main", 0, 1)
+
+
+def test_doctor_is_told_of_a_missing_worker(url, opened):
+    assert "No worker polls" in " ".join(opened(url("&worker=external")).warnings())
+    assert "No worker polls" not in " ".join(opened(url()).warnings())
+
+
+def test_the_environment_says_where_the_server_is(monkeypatch):
+    monkeypatch.setenv("TEMPORAL_ADDRESS", "temporal.invalid:7000")
+    monkeypatch.setenv("TEMPORAL_NAMESPACE", "team")
+    found = read_settings("temporal://?task_queue=gh-aw-projects&namespace=owner%2Frepo")
+    assert (found.address, found.namespace, found.repository, found.task_queue, found.tls) == (
+        "temporal.invalid:7000",
+        "team",
+        "owner/repo",
+        "gh-aw-projects",
+        True,
+    )
+    assert read_settings("temporal://127.0.0.1").tls is False
+    monkeypatch.setenv("TEMPORAL_API_KEY", "hunter2")
+    assert "hunter2" not in repr(read_settings("temporal://"))
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ("temporal://?queue=x", "'queue' is unknown"),
+        ("temporal://?task_queue=", "empty"),
+        ("temporal://?worker=mine", "embedded or external"),
+        ("temporal://?timeout=soon", "not a duration"),
+        ("temporal://me:hunter2@localhost", "TEMPORAL_API_KEY"),
+        ("temporal://localhost/a?namespace=b", "two namespaces"),
+    ],
+)
+def test_a_bad_url_is_explained(bad, cause):
+    with pytest.raises(InvalidInputError, match=cause) as refusal:
+        stores.connect(bad)
+    assert "hunter2" not in str(refusal.value)
