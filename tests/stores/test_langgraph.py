@@ -1,0 +1,106 @@
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import START, StateGraph
+
+from stateward import stores
+from stateward.errors import InvalidInputError, StateIntegrityError, StateServiceUnavailableError
+from stateward.stores.contract import StoreContract
+
+URL = "langgraph+sqlite:///checkpoints.db"
+
+
+class TestOnSqlite(StoreContract):
+    @pytest.fixture
+    def connect(self):
+        return lambda: stores.connect(URL)
+
+
+@pytest.fixture
+def store():
+    with closing(stores.connect(URL)) as store:
+        yield store
+
+
+def test_it_shares_a_database_with_graphs(store):
+    with SqliteSaver.from_conn_string("checkpoints.db") as saver:
+        builder = StateGraph(int).add_node("double", lambda n: 2 * n).add_edge(START, "double")
+        graph, thread = builder.compile(saver), {"configurable": {"thread_id": "main"}}
+        graph.invoke(21, thread)
+        store.save("main", 0, b"first")
+        store.trim("main", 1)
+        store.save("main", 1, b"second")
+        assert graph.get_state(thread).values == 42
+    assert store.list("") == ["main"]
+    assert store.load("main", 0, 9).commits == [b"second"]
+
+
+def test_reading_creates_nothing(store):
+    assert store.load("main", 0, 1).head == 0
+    assert not Path("checkpoints.db").exists()
+
+
+def test_a_writer_that_dies_before_its_claim_leaves_the_position_free(store, monkeypatch):
+    store.save("main", 0, b"first")
+    put_writes = SqliteSaver.put_writes
+
+    def fail_the_claim(self, config, *rest):
+        if config["configurable"]["thread_id"] == "stateward:main":
+            raise sqlite3.OperationalError("disk I/O error")
+        put_writes(self, config, *rest)
+
+    with monkeypatch.context() as patch, pytest.raises(StateServiceUnavailableError):
+        patch.setattr(SqliteSaver, "put_writes", fail_the_claim)
+        store.save("main", 1, b"lost")
+    assert store.load("main", 0, 0).head == 1
+    store.save("main", 1, b"second")
+    assert store.load("main", 0, 9).commits == [b"first", b"second"]
+
+
+def test_a_trim_that_was_cut_short_is_finished_by_the_next(store, monkeypatch):
+    for expected in range(105):
+        store.save("main", expected, b"commit %d" % expected)
+
+    def fail(self, thread):
+        raise sqlite3.OperationalError("disk I/O error")
+
+    with monkeypatch.context() as patch, pytest.raises(StateServiceUnavailableError):
+        patch.setattr(SqliteSaver, "delete_thread", fail)
+        store.trim("main", 103)
+    store.trim("main", 104)
+    with closing(sqlite3.connect("checkpoints.db")) as db:
+        kept = db.execute("SELECT value FROM writes WHERE type = 'bytes'").fetchall()
+    assert kept == [(b"commit 104",)]
+
+
+def test_a_commit_that_was_pruned_from_outside_is_reported(store):
+    store.save("main", 0, b"first")
+    with closing(sqlite3.connect("checkpoints.db")) as db, db:
+        db.execute("DELETE FROM checkpoints WHERE thread_id LIKE 'stateward:main:%'")
+    with pytest.raises(StateIntegrityError, match="deleted or pruned"):
+        store.load("main", 0, 1)
+
+
+def test_a_saver_whose_last_write_wins_is_refused(store, monkeypatch):
+    put_writes = SqliteSaver.put_writes
+
+    def replace(self, config, *rest):
+        thread = config["configurable"]["thread_id"]
+        self.conn.execute("DELETE FROM writes WHERE thread_id = ?", (thread,))
+        put_writes(self, config, *rest)
+
+    monkeypatch.setattr(SqliteSaver, "put_writes", replace)
+    with pytest.raises(StateIntegrityError, match="racing writers would lose"):
+        store.save("main", 0, b"first")
+
+
+@pytest.mark.parametrize(
+    "url", ["langgraph:", "langgraph+https://me:hunter2@localhost", "langgraph+sqlite:///:memory:"]
+)
+def test_a_bad_url_is_explained(url):
+    with pytest.raises(InvalidInputError, match=r"langgraph\+postgresql://") as refusal:
+        stores.connect(url)
+    assert "hunter2" not in str(refusal.value)
