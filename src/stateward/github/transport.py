@@ -68,20 +68,30 @@ class Transport:
         max_bytes: int = _MAX_REPLY_BYTES,
     ) -> httpx.Response:
         """Returns a reply that succeeded or whose status is in `allow`; else raises."""
-        request = self._http.build_request(method, url, headers=headers, json=json, content=content)
+        try:
+            request = self._http.build_request(
+                method, url, headers=headers, json=json, content=content
+            )
+        except (ValueError, httpx.InvalidURL) as error:
+            raise InvalidInputError(
+                f"A {method} request cannot be sent: its address or text is malformed "
+                f"({type(error).__name__})."
+            ) from error
         if token:
             request.headers["Authorization"] = _bearer(token)
+        moved = False
         for _ in range(_MAX_REDIRECTS):
             response = self._persist(request, idempotent or method == "GET", max_bytes)
             if response.is_success or response.status_code in allow:
                 return response
+            moved = moved or response.status_code in (301, 308)
             if method != "GET" or not response.has_redirect_location:
                 break
             # A new request, so that no header follows: the target's URL carries its own signature.
             request = self._http.build_request(
                 method, request.url.join(response.headers["location"])
             )
-        raise refusal(response)
+        raise refusal(response, moved=moved)
 
     def close(self) -> None:
         self._http.close()
@@ -157,12 +167,12 @@ def body_of(response: httpx.Response) -> Any:
         ) from error
 
 
-def refusal(response: httpx.Response) -> StatewardError:
+def refusal(response: httpx.Response, *, moved: bool = False) -> StatewardError:
     """The error for a reply that did not succeed."""
     message = f"{_describe(response.request)} answered {response.status_code}{_reason(response)}."
     if response.is_server_error or response.status_code == 408:
         return StateServiceUnavailableError(message)
-    if response.is_redirect:
+    if moved or response.is_redirect:
         message += " If the repository was renamed, use its new name."
     needed = response.headers.get("x-accepted-github-permissions")
     if needed and response.status_code in (403, 404):
