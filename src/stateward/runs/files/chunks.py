@@ -1,0 +1,103 @@
+"""Content-defined chunks, each stored once, and packed many to a blob.
+
+Where chunks are cut depends on their content, so their sizes could identify a known file even
+under encryption (ePrint 2025/532). Three things hide them: the store sees only whole packs, a
+pack ends in a random amount of noise, and the cuts depend on a seed that each run draws anew and
+keeps inside its sealed snapshots. The rough size of a change is not hidden.
+"""
+
+import hashlib
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, Protocol
+
+from msgspec import Struct
+
+from stateward.errors import StateIntegrityError
+
+FILE_CHUNK_BYTES = 64 * 1024
+_PACK_BYTES = 4_000_000
+_MAX_NOISE_BYTES = 32 * 1024
+
+
+class Blobs(Protocol):
+    def attach(self, data: bytes) -> str: ...
+
+    def fetch(self, reference: str, /) -> bytes: ...
+
+
+class Chunk(Struct, array_like=True, gc=False):
+    digest: bytes
+    """SHA-256."""
+
+    pack: str
+    """Empty until the pack is stored."""
+
+    offset: int
+    length: int
+
+
+def digest(data: bytes | memoryview) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+class Chunks:
+    def __init__(self, blobs: Blobs) -> None:
+        self.blobs = blobs
+        self.seed = secrets.randbits(63)
+        self._known: dict[bytes, Chunk] = {}
+        self._pack = bytearray()
+        self._pending: list[Chunk] = []
+
+    def learn(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            self._known.setdefault(chunk.digest, chunk)
+
+    def write(self, file: BinaryIO, size: int, average: int = FILE_CHUNK_BYTES) -> list[Chunk]:
+        """The chunks say where they are only after `flush`. `size` need not be exact."""
+        if size < average // 4:
+            data = file.read(average // 4)
+            if len(data) < average // 4:
+                return [self._add(memoryview(data))] if data else []
+            file.seek(0)
+        from pyfastcdc import FastCDC
+
+        cuts = FastCDC(average, seed=self.seed).cut_stream(file)
+        return [self._add(cut.data) for cut in cuts]
+
+    def flush(self) -> None:
+        if not self._pending:
+            return
+        noise = os.urandom(secrets.randbelow(min(len(self._pack) // 8, _MAX_NOISE_BYTES) + 1))
+        reference = self.blobs.attach(b"".join([self._pack, noise]))
+        for chunk in self._pending:
+            chunk.pack = reference
+        self._pack, self._pending = bytearray(), []
+
+    def read(self, chunks: Iterable[Chunk]) -> Iterator[tuple[bytes, bytes]]:
+        """Each distinct chunk's digest and checked content, fetching each pack once."""
+        packs = defaultdict(list)
+        for chunk in {chunk.digest: chunk for chunk in chunks}.values():
+            packs[chunk.pack].append(chunk)
+        for reference, members in packs.items():
+            pack = self.blobs.fetch(reference)
+            for chunk in members:
+                data = pack[chunk.offset : chunk.offset + chunk.length]
+                if digest(data) != chunk.digest:
+                    raise StateIntegrityError(
+                        f"The saved files are damaged at byte {chunk.offset} of the blob "
+                        f"{reference}. None was restored. Run `stateward verify`."
+                    )
+                yield chunk.digest, data
+
+    def _add(self, data: memoryview) -> Chunk:
+        key = digest(data)
+        if key not in self._known:
+            if len(self._pack) + len(data) > _PACK_BYTES:
+                self.flush()
+            self._known[key] = Chunk(key, "", len(self._pack), len(data))
+            self._pending.append(self._known[key])
+            self._pack += data
+        return self._known[key]

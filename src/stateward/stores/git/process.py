@@ -1,0 +1,82 @@
+"""Runs git so that it never prompts, never waits for ever, and ignores the caller's repository."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+
+from stateward.errors import InvalidInputError
+
+_TIMEOUT = 300
+# Inside a git hook these point at the user's repository. Traces would print credentials.
+_DROPPED = (
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_COMMON_DIR",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+    "GIT_QUARANTINE_PATH",
+    "GIT_NAMESPACE",
+    "GIT_SHALLOW_FILE",
+    "GIT_GRAFT_FILE",
+    "GIT_TRACE",
+    "GIT_CURL_VERBOSE",
+    "STATE_ENCRYPTION",
+)
+
+
+def environment(settings: Sequence[tuple[str, str]], **variables: str) -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_DROPPED)}
+    given = env.get("GIT_CONFIG_COUNT", "")
+    first = int(given) if given.isdecimal() else 0
+    for number, (key, value) in enumerate(settings, first):
+        env[f"GIT_CONFIG_KEY_{number}"], env[f"GIT_CONFIG_VALUE_{number}"] = key, value
+    env["GIT_CONFIG_COUNT"] = str(first + len(settings))
+    return env | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"} | variables
+
+
+class Git:
+    def __init__(self, env: dict[str, str], folder: str) -> None:
+        self._env, self._folder = env, folder
+        self._running: subprocess.Popen[bytes] | None = None
+
+    def start(self, *arguments: str, stderr: int = subprocess.PIPE) -> "subprocess.Popen[bytes]":
+        # In a session of its own, git outlives a Ctrl-C, after which the run is still to be saved.
+        try:
+            return subprocess.Popen(
+                ["git", *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env=self._env,
+                cwd=self._folder,
+                start_new_session=True,
+            )
+        except FileNotFoundError as error:
+            if error.filename == self._folder:
+                raise
+            raise InvalidInputError("The git store needs git 2.31 or later on PATH.") from error
+
+    def run(self, *arguments: str, stdin: bytes = b"") -> "subprocess.CompletedProcess[bytes]":
+        with self.start(*arguments) as process:
+            self._running = process
+            try:
+                stdout, stderr = process.communicate(stdin, _TIMEOUT)
+            except subprocess.TimeoutExpired:
+                stdout, stderr = b"", b"no answer in %d s" % _TIMEOUT
+            finally:
+                self.interrupt()
+                self._running = None
+        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def interrupt(self) -> None:
+        """Stops the command that is running, with its helpers. git removes its locks as it goes."""
+        process = self._running
+        if process and process.returncode is None:
+            with suppress(ProcessLookupError):
+                if hasattr(os, "killpg"):
+                    os.killpg(process.pid, signal.SIGTERM)
+                else:
+                    process.terminate()

@@ -1,0 +1,275 @@
+import os
+import random
+import stat
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stateward.errors import (
+    InvalidInputError,
+    StateIntegrityError,
+    StateServiceUnavailableError,
+    StatewardError,
+)
+from stateward.runs.files import Snapshots, scan
+from stateward.runs.files.chunks import Chunks
+from stateward.runs.files.manifest import Entry, write_manifest
+
+
+class Blobs:
+    def __init__(self):
+        self.stored, self.fetched = [], []
+
+    def attach(self, data):
+        self.stored.append(data)
+        return str(len(self.stored) - 1)
+
+    def fetch(self, reference):
+        self.fetched.append(reference)
+        return self.stored[int(reference)]
+
+    @property
+    def size(self):
+        return sum(map(len, self.stored))
+
+
+@pytest.fixture
+def blobs():
+    return Blobs()
+
+
+def build(path, tree):
+    """Bytes are a file, text is a link's target, and a dict is a folder."""
+    path = Path(path)
+    if isinstance(tree, dict):
+        path.mkdir(exist_ok=True)
+        for name, child in tree.items():
+            build(path / name, child)
+    elif isinstance(tree, str):
+        path.symlink_to(tree)
+    elif tree is not None:
+        path.write_bytes(tree)
+    return path
+
+
+def look(path):
+    path = Path(path)
+    if path.is_symlink():
+        return os.readlink(path)
+    if path.is_dir():
+        return {child.name: look(child) for child in path.iterdir()}
+    return path.read_bytes() if path.exists() else None
+
+
+def test_a_tree_comes_back_elsewhere(blobs):
+    tree = {
+        "run.sh": b"#!/bin/sh\n",
+        "empty": b"",
+        "hollow": {},
+        "locked": {"inner": b"x"},
+        "状态 \n-\\": b"odd name",
+        os.fsdecode(b"caf\xe9"): b"not UTF-8",
+        "dangling": "../nowhere",
+        "large": random.Random(0).randbytes(5_000_000),
+    }
+    build("one", {"out": tree})
+    modes = {"run.sh": 0o755, "empty": 0o400, "locked": 0o555, "hollow": 0o750}
+    for name, mode in modes.items():
+        os.chmod(f"one/out/{name}", mode)
+    os.utime("one/out/run.sh", ns=(1, 1234567891))
+    reference = Snapshots(blobs, "one").save([Path("one/out").absolute()])
+    Snapshots(blobs, build("two", {})).restore(reference, ["./out/"])
+    assert look("two") == {"out": tree}
+    assert {name: stat.S_IMODE(os.stat(f"two/out/{name}").st_mode) for name in modes} == modes
+    assert os.stat("two/out/run.sh").st_mtime_ns == 1234567891
+    assert len(blobs.fetched) == len(set(blobs.fetched))
+
+
+trees = st.recursive(
+    st.binary(max_size=3) | st.sampled_from(["../outside", "../../outside", "../outside/a", "a"]),
+    lambda children: st.dictionaries(st.sampled_from("abc"), children),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=150)
+@given(saved=st.none() | trees, present=st.none() | trees)
+def test_any_tree_replaces_any_other_and_nothing_outside_changes(saved, present):
+    blobs, outside = Blobs(), {"a": b"mine", "b": {"c": b"mine"}}
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        one = build(f"{folder}/one", {"out": saved, "outside": {"a": b"secret"}})
+        two = build(f"{folder}/two", {"out": present, "outside": outside})
+        Snapshots(blobs, two).restore(Snapshots(blobs, one).save(["out"]), ["out"])
+        assert (look(two / "out"), look(two / "outside")) == (saved, outside)
+    assert not any(b"secret" in blob for blob in blobs.stored)
+
+
+def test_a_hard_link_does_not_carry_changes_outside(blobs):
+    build(".", {"out": {"a": b"new", "b": b"same"}, "x": b"old", "y": b"same"})
+    os.chmod("out/b", 0o777)
+    reference = Snapshots(blobs).save(["out"])
+    for inside, outside in ("ax", "by"):
+        os.unlink(f"out/{inside}")
+        os.link(outside, f"out/{inside}")
+    Snapshots(blobs).restore(reference, ["out"])
+    assert (look("out/a"), look("x")) == (b"new", b"old")
+    assert os.stat("y").st_mode != os.stat("out/b").st_mode
+
+
+def test_git_folders_stores_and_pipes_are_left_alone(blobs):
+    own = {".git": {"config": b"token"}, ".stateward": {"db": b"token"}, "my.db": b"token"}
+    build("one", {"a": b"a", **own})
+    os.mkfifo("one/pipe")
+    reference = Snapshots(blobs, "one", spare=["my.db"]).save(["."])
+    assert not any(b"token" in blob for blob in blobs.stored)
+    build("two", {**own, "dep": {".git": {}, "added": b"x"}})
+    Snapshots(blobs, "two", spare=["my.db"]).restore(reference, ["."])
+    assert look("two") == {"a": b"a", "dep": {".git": {}}, **own}
+
+
+def test_a_git_folder_is_saved_when_it_is_named(blobs):
+    tree = {"dep": {".git": {"HEAD": b"main"}, "a": b"a"}}
+    paths = ["dep/.git", "dep", "dep/a"]
+    snapshots = Snapshots(blobs, build("one", tree))
+    assert snapshots.names(paths) == ["dep", "dep/.git"]
+    Snapshots(blobs, build("two", {})).restore(snapshots.save(paths), paths)
+    assert look("two") == tree
+
+
+@pytest.mark.parametrize("path", ["", "/", "..", "link/a", "my.db", "\udce9", Path.home()])
+def test_a_dangerous_path_is_refused(blobs, path):
+    build(".", {"real": {"a": b"a"}, "link": "real"})
+    with pytest.raises(InvalidInputError):
+        Snapshots(blobs, spare=["my.db"]).save([path])
+
+
+def test_only_the_named_paths_are_restored(blobs):
+    reference = Snapshots(blobs, build("one", {"a": b"a", "b": {"c": b"c"}})).save(["a", "b/c"])
+    snapshots = Snapshots(blobs, build("two", {}))
+    snapshots.restore(reference, ["b/c"])
+    assert look("two") == {"b": {"c": b"c"}}
+    with pytest.raises(InvalidInputError, match="holds a, b/c, and not d"):
+        snapshots.restore(reference, ["d"])
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        [Entry(b"../x", "file")],
+        [Entry(b"..", "folder"), Entry(b"../x", "file")],
+        [Entry(b"/x", "file")],
+        [Entry(b"up", "link", target=b".."), Entry(b"up/x", "file")],
+        [Entry(b"up", "folder"), Entry(b"up", "link", target=b"..")],
+        [Entry(b"x", "file", 0o4755)],
+        [Entry(b"x\0", "file")],
+    ],
+)
+def test_a_malformed_snapshot_changes_nothing(blobs, entries):
+    build(".", {"out": {"a": b"a"}})
+    reference = write_manifest(Chunks(blobs), {"out": [Entry(b"", "folder", 0o755), *entries]})
+    with pytest.raises(StateIntegrityError):
+        Snapshots(blobs).restore(reference, ["out"])
+    assert look(".") == {"out": {"a": b"a"}}
+
+
+def test_a_snapshot_cannot_add_a_git_hook(blobs):
+    entries = [Entry(b"", "folder", 0o755), Entry(b".git", "folder"), Entry(b".git/hook", "file")]
+    Snapshots(blobs).restore(write_manifest(Chunks(blobs), {".": entries}), ["."])
+    assert look(".") == {}
+
+
+@pytest.mark.parametrize("blob", range(3))
+def test_damage_is_found_before_anything_changes(blobs, blob):
+    reference = Snapshots(blobs, build("one", {"a": b"saved"})).save(["."])
+    blobs.stored[blob] = b"?" + blobs.stored[blob][1:]
+    with pytest.raises(StateIntegrityError, match="damaged"):
+        Snapshots(blobs, build("two", {"a": b"mine", "b": b"b"})).restore(reference, ["."])
+    assert look("two") == {"a": b"mine", "b": b"b"}
+
+
+def test_a_path_that_cannot_be_made_is_named(blobs):
+    reference = Snapshots(blobs, build("one", {"a": {"b": b"b"}})).save(["a/b"])
+    with pytest.raises(StatewardError, match=r"Cannot restore .*two/a"):
+        Snapshots(blobs, build("two", {"a": b"file"})).restore(reference, ["a/b"])
+
+
+def test_a_small_edit_stores_little(blobs):
+    data = random.Random(1).randbytes(12_000_000)
+    build("out", {"large": data, "copy": data})
+    first = Snapshots(blobs).save(["out"])
+    before = blobs.size
+    assert before < 12_300_000
+    edited = data[:7_000_000] + b"inserted" * 128 + data[7_000_000:]
+    build("out", {"large": edited})
+    later = Snapshots(blobs)
+    later.reuse(first)
+    second = later.save(["out"])
+    assert blobs.size - before < 1_000_000
+    Snapshots(blobs, build("two", {})).restore(second, ["out"])
+    assert look("two/out") == {"large": edited, "copy": data}
+
+
+def test_files_that_match_are_not_fetched(blobs):
+    reference = Snapshots(blobs, build("one", {"a": b"content"})).save(["a"])
+    Snapshots(blobs, "one").restore(reference, ["a"])
+    assert not any(b"content" in blobs.stored[int(fetched)] for fetched in blobs.fetched)
+
+
+def test_an_edit_that_keeps_size_and_time_is_noticed(blobs, monkeypatch):
+    snapshots = Snapshots(blobs, build("one", {"a": b"old"}))
+    monkeypatch.setattr(scan, "_SETTLED_NS", 0)
+    snapshots.save(["a"])
+    before = os.stat("one/a")
+    while os.stat("one/a").st_ctime_ns == before.st_ctime_ns:
+        build("one/a", b"new")
+    os.utime("one/a", ns=(before.st_atime_ns, before.st_mtime_ns))
+    Snapshots(blobs, build("two", {})).restore(snapshots.save(["a"]), ["a"])
+    assert look("two/a") == b"new"
+
+
+def test_a_save_can_be_repeated_after_the_store_failed(blobs, monkeypatch):
+    data = random.Random(2).randbytes(5_000_000)
+    snapshots = Snapshots(blobs, build("one", {"a": b"a", "b": data}))
+
+    def down(data):
+        raise StateServiceUnavailableError("down")
+
+    with monkeypatch.context() as outage, pytest.raises(StateServiceUnavailableError):
+        outage.setattr(blobs, "attach", down)
+        snapshots.save(["."])
+    Snapshots(blobs, build("two", {})).restore(snapshots.save(["."]), ["."])
+    assert look("two") == {"a": b"a", "b": data}
+
+
+def test_blob_sizes_do_not_fingerprint_a_file():
+    build("a", random.Random(3).randbytes(5_000_000))
+    sizes = set()
+    for _ in range(3):
+        blobs = Blobs()
+        Snapshots(blobs).save(["a"])
+        assert len(blobs.stored) == 4
+        sizes.add(tuple(map(len, blobs.stored[:2])))
+    assert len(sizes) == 3
+
+
+def test_memory_does_not_grow_with_the_file():
+    class OnDisk:
+        def attach(self, data):
+            return build(f"blob-{os.urandom(8).hex()}", data).name
+
+        def fetch(self, reference):
+            return look(reference)
+
+    build("a", random.Random(4).randbytes(40_000_000))
+    tracemalloc.start()
+    try:
+        Snapshots(OnDisk(), build("two", {})).restore(Snapshots(OnDisk()).save(["a"]), ["a"])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 15_000_000
+    assert look("two/a") == look("a")
