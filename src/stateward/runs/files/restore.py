@@ -86,9 +86,14 @@ def _matches(path: Path, status: os.stat_result, entry: Entry) -> bool:
     if entry.kind != "file":
         return entry.kind == "folder" or os.fsencode(os.readlink(path)) == entry.target
     is_shared = status.st_nlink > 1
-    if is_shared and (status.st_mode & 0o777, status.st_mtime_ns) != (entry.mode, entry.modified_ns):
+    if is_shared and (status.st_mode & 0o777, status.st_mtime_ns) != (
+        entry.mode,
+        entry.modified_ns,
+    ):
         return False
-    if status.st_size != sum(chunk.length for chunk in entry.chunks) or not os.access(path, os.R_OK):
+    if status.st_size != sum(chunk.length for chunk in entry.chunks) or not os.access(
+        path, os.R_OK
+    ):
         return False
     with path.open("rb") as file:
         return all(digest(file.read(chunk.length)) == chunk.digest for chunk in entry.chunks)
