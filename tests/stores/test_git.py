@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.git import GitServer, bare, basic, commit, git
+from support.gitea import new_repository
 from support.tools import free_port
 
 from stateward import stores
@@ -243,6 +244,23 @@ class TestCredentials:
         text = " ".join([*seen, *files, str(refusal.value)])
         for token in (TOKEN, READ_TOKEN):
             assert token not in text and basic(token) not in text
+
+
+def test_on_a_real_forge(new, monkeypatch, tmp_path):
+    repository = new_repository({"README.md": "Code"}, private=True)
+    url, large = f"git+{repository.git_url()}", random.Random(0).randbytes(200_000)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(fill, [new(url) for _ in range(3)], [2] * 3, ["a", "b", "c"]))
+    new(url).save("blob", 0, large)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
+    reader = new(f"git+{repository.git_url(repository.gitea.owner.new_token('read:repository'))}")
+    assert reader.list("") == ["a", "b", "blob", "c"]
+    assert reader.load("blob", 0, 1).commits == [large]
+    with pytest.raises(StateAccessDeniedError):
+        reader.save("a", 2, b"3")
+    repository.client.post(f"{repository.path}/branch_protections", {"rule_name": "stateward"})
+    with pytest.raises(StateAccessDeniedError, match="protected branch"):
+        new(url).save("a", 2, b"3")
 
 
 def test_a_protected_branch_is_a_refusal(remote, new):
