@@ -5,6 +5,7 @@ reads too, so that standard output holds only results.
 """
 
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -71,6 +72,14 @@ def annotate(
     """Shows `message` on the run's page."""
     escaped = _escape(title).replace(":", "%3A").replace(",", "%2C")
     _command(f"{level} title={escaped}" if title else level, message)
+
+
+def warn(message: str) -> None:
+    """Says `message` where it will be seen: on the run's page, or else in the log."""
+    if in_actions():
+        annotate("warning", message)
+    else:
+        logging.getLogger("stateward").warning("%s", message)
 
 
 @contextmanager

@@ -1,0 +1,77 @@
+"""Mirrors a file that grows at its end to artifacts, so that it outlives its runner."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from itertools import chain
+from pathlib import Path
+
+from stateward.clock import Clock
+from stateward.github.cache import replace_file
+from stateward.stores.artifact.scope import Scope
+from stateward.stores.artifact.shelf import Shelf
+
+
+class JournalMirror:
+    """`name` tells journals apart: jobs that write at the same time need different ones.
+
+    A copy holds the file as it was, perhaps with a last record that was still being written. It
+    comes from this workflow and branch, but from whatever code ran there: treat it as input.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        name: str = "",
+        *,
+        keep: int = 5,
+        environment: Mapping[str, str] = os.environ,
+        clock: Clock | None = None,
+    ) -> None:
+        self.path = Path(path)
+        scope = Scope.of_job(environment, "journal", name)
+        self._shelf = Shelf(scope, dict(environment), clock or Clock(), keep=max(1, keep))
+        self._ledger, self._key = self._shelf.ledger, f"mirrored {self._shelf.key}"
+
+    def push(self, *, force: bool = False) -> str | None:
+        """Uploads the file if it changed, and returns the artifact's name.
+
+        Unless forced, it does nothing while the job's budget asks to wait; call it again later.
+        """
+        self._shelf.require_writable()
+        if not force and self.pace():
+            return None
+        with self._ledger.locked():
+            try:
+                data = self.path.read_bytes()
+            except FileNotFoundError:
+                return None
+            sha256 = hashlib.sha256(data).digest()
+            if sha256 == self._ledger.get(self._key, bytes):
+                return None
+            run = self._shelf.this_run()
+            sequence = self._shelf.reserve(run.copies[0].sequence if run.copies else 0)
+            name = self._shelf.write(run, sequence, None, data)
+            self._ledger.put(self._key, sha256)
+            return name
+
+    def restore(self, *, other_runs: bool = True, max_bytes: int = 200_000_000) -> str | None:
+        """Replaces the file with this run's newest whole copy, or else the latest other run's.
+
+        Returns the artifact's name. If there is none, the file is left as it is.
+        """
+        with self._ledger.locked():
+            earlier = self._shelf.other_runs(lambda marker: False) if other_runs else ()
+            for run in chain([self._shelf.this_run()], earlier):
+                for copy in run.copies:
+                    if whole := self._shelf.read(run, copy, max_bytes):
+                        replace_file(self.path, whole[1])
+                        return copy.name
+        return None
+
+    def pace(self) -> float:
+        """0 while `push` uploads at once; else the seconds between uploads."""
+        return self._ledger.pace()
+
+    def close(self) -> None:
+        self._shelf.close()

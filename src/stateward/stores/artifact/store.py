@@ -1,0 +1,269 @@
+"""The artifact store: every save uploads a checkpoint of all streams.
+
+The processes of one job take turns, and share what they know, so among them a save is a true
+compare-and-swap. Other jobs are asked before every save and, within the request budget, before
+every load. Two that save in the same moment, or in overlapping runs, can fork the history; the
+next to see both refuses it.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from itertools import chain
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stateward.clock import Clock
+from stateward.errors import InvalidInputError, StateConflictError, StateIntegrityError
+from stateward.github import runtime
+from stateward.stores.artifact.history import Ancestry, Change, ForkError, Stamp, State, tips
+from stateward.stores.artifact.scope import Scope
+from stateward.stores.artifact.shelf import SHARD_BYTES, Copy, Run, Shelf
+from stateward.stores.protocol import Guarantees, Note, Page
+
+_OTHER_RUNS_INTERVAL = 300
+_MAX_BYTES = 500_000_000
+
+
+def connect(
+    url: str, environment: Mapping[str, str] = os.environ, clock: Clock | None = None
+) -> "ArtifactStore":
+    """`artifact:[NAME]` in a job; `artifact://OWNER/REPO/WORKFLOW.yml[/NAME]` to read from afar."""
+    match = re.fullmatch(
+        r"artifact:(?://(?:([\w.-]+/[\w.-]+)/([^/?]+\.ya?ml)/?|(?=\?|$)))?([^/?]*)(?:\?(.*))?",
+        url.strip(),
+    )
+    options = dict(parse_qsl(match[4] or "", keep_blank_values=True)) if match else {}
+    keep, runs = options.pop("keep", "5"), options.pop("runs", "all")
+    branch = options.pop("branch", "main") if match and match[1] else ""
+    if (
+        not match
+        or options
+        or runs not in ("all", "this")
+        or not re.fullmatch(r"[1-9]\d{0,8}", keep)
+    ):
+        raise InvalidInputError(
+            f"{url!r} is not an artifact store. Write artifact: or artifact:NAME, perhaps with "
+            "?keep=5 or ?runs=this; to read from outside the workflow, "
+            "artifact://OWNER/REPO/WORKFLOW.yml?branch=main."
+        )
+    name = unquote(match[3])
+    if match[1]:
+        scope = Scope(repository=match[1], workflow=unquote(match[2]), branch=branch, name=name)
+    else:
+        scope = Scope.of_job(environment, "state", name)
+    clock = clock or Clock()
+    shelf = Shelf(scope, dict(environment), clock, keep=int(keep), other_runs=runs == "all")
+    return ArtifactStore(shelf, clock)
+
+
+class _Progress(Struct):
+    """How far this job has looked."""
+
+    version: str = ""
+    """Changes with the state that the ledger holds."""
+    other_runs_at: float = 0
+    unsure: bool = True
+    """An upload or a search did not finish, so the next call must look."""
+    passed_over: set[str] = set()
+
+
+class ArtifactStore:
+    guarantees = Guarantees(arbitrates=False)
+
+    def __init__(self, shelf: Shelf, clock: Clock) -> None:
+        self._shelf, self._ledger, self._clock = shelf, shelf.ledger, clock
+        self._state, self._progress = State(), _Progress()
+
+    def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
+        self._shelf.require_writable()
+        with self._ledger.locked():
+            run = self._catch_up()
+            if self._state.stream(stream).head != expected:
+                raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+            change = Change(stream, self._stamp(self._state.ancestry), commits=(data,))
+            self._publish(run, change.stamp, self._state.changed(change, SHARD_BYTES))
+
+    def load(self, stream: str, after: int, limit: int) -> Page:
+        found = self._current().stream(stream)
+        start = max(0, after - found.floor)
+        return Page(found.floor, found.head, found.commits[start : start + limit])
+
+    def list(self, prefix: str) -> Sequence[str]:
+        streams = self._current().streams
+        return sorted(name for name in streams if name.startswith(prefix) and streams[name].commits)
+
+    def trim(self, stream: str, through: int) -> None:
+        self._shelf.require_writable()
+        with self._ledger.locked():
+            run = self._catch_up()
+            if through > self._state.stream(stream).floor:
+                change = Change(stream, self._stamp(self._state.ancestry), floor=through)
+                self._publish(run, change.stamp, self._state.changed(change, SHARD_BYTES))
+
+    def pace(self) -> float:
+        """The seconds for which plain steps should now be coalesced; 0 while the budget allows."""
+        return self._ledger.pace()
+
+    def choose_fork(self, name: str) -> None:
+        """Ends a fork in favour of the checkpoint `name`, and of all that agree with it.
+
+        In the workflow it saves a checkpoint that supersedes the others. Elsewhere nothing can be
+        uploaded, so it deletes the others.
+        """
+        with self._ledger.locked():
+            self._recall()
+            run = self._shelf.this_run()
+            found, ancestry = self._search(Ancestry(), run, other_runs=True)
+            ends = _ends(found)
+            if _merge(ends.values()) is not None:
+                raise InvalidInputError(
+                    "The history has not forked, so there is nothing to choose."
+                )
+            if name not in ends:
+                raise InvalidInputError(f"{name!r} is not an end of the fork. Choose {_or(ends)}.")
+            state = ends[name]
+            for other in ends.values():
+                state = _merge([state, other]) or state
+            if self._shelf.writable:
+                stamp = self._stamp(ancestry)
+                self._publish(run, stamp, state.superseding(ancestry, stamp))
+                return
+            for run in self._shelf.other_runs(state.ancestry.settled):
+                for copy in run.copies:
+                    if not state.ancestry.covers((copy.writer, copy.sequence)):
+                        self._shelf.discard(run, copy)
+            self._adopt(state)
+
+    def close(self) -> None:
+        self._shelf.close()
+
+    def _current(self) -> State:
+        with self._ledger.locked():
+            self._recall()
+            if self._progress.unsure or self._other_runs_due() or self._ledger.may_look():
+                self._catch_up()
+            return self._state
+
+    def _other_runs_due(self) -> bool:
+        return self._clock.now() - self._progress.other_runs_at >= _OTHER_RUNS_INTERVAL
+
+    def _recall(self) -> None:
+        """Takes over what another process of this job has learnt."""
+        progress = self._ledger.get(f"progress {self._shelf.key}", _Progress) or _Progress()
+        if progress.version != self._progress.version:
+            kept = self._ledger.get(f"state {self._shelf.key}", tuple[Ancestry, bytes])
+            self._state = State.decode(*kept) if kept else State()
+        self._progress = progress
+
+    def _note(self, *, unsure: bool) -> None:
+        self._progress.unsure = unsure
+        self._ledger.put(f"progress {self._shelf.key}", self._progress)
+
+    def _adopt(self, state: State) -> None:
+        if (state.ancestry, state.log) != (self._state.ancestry, self._state.log):
+            # The version goes first: if this process dies here, the others load and look again.
+            self._state, self._progress.version = state, os.urandom(8).hex()
+            self._note(unsure=True)
+            self._ledger.put(f"state {self._shelf.key}", (state.ancestry, state.log))
+        self._note(unsure=False)
+
+    def _catch_up(self) -> Run:
+        self._recall()
+        self._note(unsure=True)
+        run, due = self._shelf.this_run(), self._other_runs_due()
+        found, ancestry = self._search(self._state.ancestry, run, other_runs=due)
+        try:
+            state = reduce(State.merged, tips([self._state, *found.values()]))
+        except ForkError as fork:
+            ends = _ends(self._search(Ancestry(), run, other_runs=True)[0])
+            raise StateIntegrityError(
+                f"The history has forked: jobs that could not see each other both changed {fork}. "
+                f"Keep one side with `stateward resolve --fork NAME`, where NAME is {_or(ends)}. "
+                "To prevent this, give the workflow a `concurrency` group, and each matrix job "
+                "a store of its own (artifact:NAME)."
+            ) from None
+        if not self._progress.other_runs_at:
+            self._say_what_is_missing(run, state)
+        if due:
+            self._progress.other_runs_at = self._clock.now()
+        self._adopt(replace(state, ancestry=ancestry))
+        return run
+
+    def _search(
+        self, known: Ancestry, this_run: Run, *, other_runs: bool
+    ) -> tuple[dict[str, State], Ancestry]:
+        """Downloads the checkpoints that are news, and says what is known with them."""
+
+        def settled(marker: int) -> bool:
+            return known.settled(marker)
+
+        found = {}
+        for run in chain([this_run], self._shelf.other_runs(settled) if other_runs else ()):
+            for copy in run.copies:
+                stamp = (copy.writer, copy.sequence)
+                if not known.covers(stamp) and (state := self._read(run, copy)):
+                    found[copy.name] = state
+                    known |= state.ancestry
+            known |= Ancestry(markers=run.finished_markers)
+        return found, known
+
+    def _read(self, run: Run, copy: Copy) -> State | None:
+        if copy.name in self._progress.passed_over:
+            return None
+        if not (whole := self._shelf.read(run, copy, _MAX_BYTES)):
+            self._progress.passed_over.add(copy.name)
+            return None
+        try:
+            return State.decode(msgspec.json.decode(whole[0], type=Ancestry), whole[1])
+        except msgspec.DecodeError as error:
+            raise StateIntegrityError(
+                f"{copy.name} is not a Stateward checkpoint ({error}). Delete that artifact to go "
+                "back to the one before."
+            ) from error
+
+    def _stamp(self, ancestry: Ancestry) -> Stamp:
+        return self._ledger.writer(), self._shelf.reserve(ancestry.sequence)
+
+    def _publish(self, run: Run, stamp: Stamp, state: State) -> None:
+        if len(state.log) > _MAX_BYTES:
+            raise InvalidInputError(
+                f"The artifact store holds at most {_MAX_BYTES // 10**6} MB, since each job "
+                "uploads all of it. Run `stateward gc`, or `stateward copy` it to another store."
+            )
+        self._note(unsure=True)
+        self._shelf.write(run, stamp[1], state.ancestry, state.log)
+        self._adopt(state)
+
+    def _say_what_is_missing(self, run: Run, state: State) -> None:
+        scope = self._shelf.scope
+        if scope.attempt > 1 and not run.copies and self._shelf.writable:
+            runtime.warn(
+                "No checkpoint from this run's earlier attempts can be seen: "
+                '"Re-run all jobs" hides them. What they did will be done again.'
+            )
+        if not state.streams:
+            runtime.warn(
+                f"Starting empty: no artifact of {scope.workflow} on {scope.branch!r} "
+                "holds state. Either none was saved yet, or it has expired."
+            )
+
+
+def _ends(found: Mapping[str, State]) -> dict[str, State]:
+    ends = tips(found.values())
+    return {name: state for name, state in found.items() if any(state is end for end in ends)}
+
+
+def _merge(states: Iterable[State]) -> State | None:
+    with suppress(ForkError):
+        return reduce(State.merged, states, State())
+    return None
+
+
+def _or(names: Iterable[str]) -> str:
+    return " or ".join(sorted(names))
