@@ -230,7 +230,7 @@ def connection_string(address: Address) -> str:
         raise address.invalid(f"is refused by libpq ({address.explain(error)})") from None
 
 
-class _Connection(psycopg.Connection[Any]):
+class PatientConnection(psycopg.Connection[Any]):
     """Gives up on a silent server. `statement_timeout` cannot: it needs the server to answer."""
 
     patience: float | None = None
@@ -250,7 +250,7 @@ class _Pool:
         self._timeout = timeout
         self._slots = threading.Semaphore(size)
         self._lock = threading.Lock()
-        self._idle: list[_Connection] = []
+        self._idle: list[PatientConnection] = []
 
     def execute(self, query: str, arguments: Sequence[object] | None = None) -> Sequence[Any]:
         with self._connection() as connection:
@@ -269,7 +269,7 @@ class _Pool:
             connection.close()
 
     @contextmanager
-    def _connection(self) -> Iterator[_Connection]:
+    def _connection(self) -> Iterator[PatientConnection]:
         if not self._slots.acquire(timeout=self._timeout):
             raise psycopg.OperationalError("every connection of the pool is busy")
         connection = None
@@ -277,7 +277,7 @@ class _Pool:
             with self._lock:
                 connection = self._idle.pop() if self._idle else None
             if connection is None:
-                connection = _Connection.connect(
+                connection = PatientConnection.connect(
                     self._settings, autocommit=True, prepare_threshold=None
                 )
                 connection.patience = self._timeout
