@@ -10,6 +10,7 @@ Every REST request is checked against GitHub's OpenAPI description. One that bre
 route, is refused, and fails the test when the block ends. Time is `github.clock`.
 """
 
+import hashlib
 import itertools
 import json
 import os
@@ -92,7 +93,10 @@ class Request:
         shown = items[(number - 1) * size : number * size]
         following = f"{self.url}?{urlencode({**self.query, cursor: number + 1})}"
         headers = {"Link": f'<{following}>; rel="next"'} if number * size < len(items) else {}
-        return Reply(200, {"total_count": len(items), key: shown} if key else shown, headers)
+        body = {"total_count": len(items), key: shown} if key else shown
+        headers["ETag"] = f'"{hashlib.sha256(json.dumps(body).encode()).hexdigest()}"'
+        unchanged = headers["ETag"] == self.headers.get("if-none-match")
+        return Reply(304) if unchanged else Reply(200, body, headers)
 
 
 @dataclass
@@ -199,6 +203,7 @@ class FakeGitHub:
                 self.violations.append(traceback.format_exc())
                 reply = Reply(500, "The fake failed")
             request.status = reply.status
+            self._used -= reply.status == 304  # "no change" is free
             return fault.reply if fault else reply
 
     def _fault_for(self, request):

@@ -53,10 +53,15 @@ class GitHubClient:
 
     @classmethod
     def from_environment(
-        cls, *, token: str = "", clock: Clock | None = None, max_wait: float = 200
+        cls,
+        *,
+        token: str = "",
+        environment: Mapping[str, str] = os.environ,
+        clock: Clock | None = None,
+        max_wait: float = 200,
     ) -> Self:
         """Uses GITHUB_TOKEN (or GH_TOKEN), GITHUB_API_URL and GITHUB_REPOSITORY."""
-        token = token or os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN", "")
+        token = token or environment.get("GITHUB_TOKEN") or environment.get("GH_TOKEN", "")
         if not token.strip():
             raise StateAccessDeniedError(
                 "GITHUB_TOKEN is not set. In a workflow, add `GITHUB_TOKEN: ${{ github.token }}` "
@@ -64,8 +69,8 @@ class GitHubClient:
             )
         return cls(
             token,
-            api_url=os.environ.get("GITHUB_API_URL") or _API_URL,
-            repository=os.environ.get("GITHUB_REPOSITORY", ""),
+            api_url=environment.get("GITHUB_API_URL") or _API_URL,
+            repository=environment.get("GITHUB_REPOSITORY", ""),
             clock=clock,
             max_wait=max_wait,
         )

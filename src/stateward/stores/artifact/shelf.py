@@ -243,8 +243,9 @@ class Shelf:
                 "`actions: read`. To keep state within one run, use `artifact:?runs=this`."
             )
         if not self._client:
-            url = self._environment.get("GITHUB_API_URL") or "https://api.github.com"
-            self._client = GitHubClient(self._token, api_url=url, clock=self._clock)
+            self._client = GitHubClient.from_environment(
+                environment=self._environment, clock=self._clock
+            )
         return self._client
 
     def _listed(self, path: str, **query: str) -> Iterator[Any]:
