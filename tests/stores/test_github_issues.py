@@ -1,10 +1,13 @@
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
-from support.fake_github import FakeGitHub, Reply
-from support.gitea import new_repository
+from support.fake_github import FakeGitHub, Reply, SkippingClock
+from support.gitea import Gitea, new_repository
+from support.proxy import Proxy
+from support.tools import wait_until
 
 from stateward.errors import (
     InvalidInputError,
@@ -67,7 +70,7 @@ def test_other_peoples_comments_are_ignored(repo):
     store, stranger = on_gitea(repo), repo.gitea.user()
     fill(store, 1)
     path = f"{repo.path}/issues/1/comments"
-    stranger.client.post(path, {"body": comments.render("main", 2, 1, b"forged", None)})
+    stranger.client.post(path, {"body": comments.commit("main", 2, 1, b"forged", None)})
     stranger.client.post(path, {"body": "<!-- stateward-commit broken"})
     repo.client.post(path, {"body": "Looks fine to me."})
     store.save("main", 1, b"real")
@@ -118,6 +121,17 @@ def test_trim_deletes_the_comments(repo):
     store.trim("main", 2)
     store.trim("main", 3)
     assert [comments.parse(comment).data for comment in repo.comments(1)] == [b"3", b""]
+
+
+def test_trimmed_streams_do_not_fill_the_issue(github, monkeypatch):
+    monkeypatch.setattr(comments, "MAX_COMMIT_BYTES", 100)
+    store = on_fake(github)
+    for number in range(20):
+        fill(store, 1, f"blob{number}")
+        store.trim(f"blob{number}", 1)
+    assert len(github.issues.comments) == 2
+    cold = on_fake(github)
+    assert [cold.load(f"blob{number}", 0, 1).floor for number in range(20)] == [1] * 20
 
 
 def test_the_summary_is_readable_and_keeps_what_people_wrote(repo):
@@ -191,6 +205,65 @@ def test_a_fault_at_any_request_loses_and_doubles_nothing(github, after, times):
         store.save("main", page.head, b"last")
         assert read(on_fake(github, url)) == [*page.commits, b"last"]
         store.close()
+
+
+def test_on_a_bad_network_nothing_is_lost_or_overwritten(repo):
+    direct = on_gitea(repo)
+    fill(direct, 1)
+    with Proxy(repo.gitea.port) as proxy:
+        environment = {
+            **repo.environment(),
+            "GITHUB_API_URL": f"http://127.0.0.1:{proxy.port}/api/v1",
+        }
+        store, hasty = (
+            github_issues.connect(
+                f"github-issues://?timeout={timeout}", environment, SkippingClock()
+            )
+            for timeout in (60, 1)
+        )
+        proxy.drop_reply(b"POST ")
+        with pytest.raises(StateServiceUnavailableError):
+            store.save("main", 1, b"unacknowledged")
+        with pytest.raises(StateConflictError):
+            store.save("main", 1, b"unacknowledged")
+        proxy.partition()
+        with pytest.raises(StateServiceUnavailableError):
+            read(store)
+        proxy.heal()
+        assert read(hasty) == [b"0", b"unacknowledged"]
+        proxy.hang()
+        with pytest.raises(StateServiceUnavailableError):
+            hasty.save("main", 2, b"late")
+        direct.save("main", 2, b"first")
+        proxy.heal()
+        assert read(store) == [b"0", b"unacknowledged", b"first"]
+
+
+def test_a_killed_server_keeps_all_that_it_acknowledged():
+    with Gitea() as gitea, ThreadPoolExecutor(1) as pool:
+        repo, acknowledged, done = gitea.repository(), [0], threading.Event()
+        store = on_gitea(repo)
+
+        def write():
+            while not done.is_set():
+                with suppress(StateServiceUnavailableError):
+                    head = store.load("main", 0, 0).head
+                    assert head >= acknowledged[0]
+                    with suppress(StateConflictError):
+                        store.save("main", head, b"%d" % head)
+                        acknowledged[0] = head + 1
+
+        writer = pool.submit(write)
+        try:
+            wait_until(lambda: acknowledged[0] > 3 or writer.done(), "writes")
+            gitea.kill()
+            before = acknowledged[0]
+            gitea.start()
+            wait_until(lambda: acknowledged[0] > before + 3 or writer.done(), "more writes")
+        finally:
+            done.set()
+        writer.result()
+        assert read(on_gitea(repo)) == [b"%d" % head for head in range(acknowledged[0])]
 
 
 def test_a_paced_hour_stays_within_every_limit(github):

@@ -22,7 +22,13 @@ from stateward.stores.pacing import Allowance
 from stateward.stores.protocol import Note
 
 _FIELDS = {"status": "Run status", "step": "Step", "checkpoint": "Last checkpoint"}
-_COLOURS = {"running": "BLUE", "paused": "YELLOW", "failed": "RED", "finished": "GREEN"}
+_COLOURS = {
+    "running": "BLUE",
+    "paused": "YELLOW",
+    "failed": "RED",
+    "finished": "GREEN",
+    "abandoned": "GRAY",
+}
 _INTERVAL = 60
 
 
@@ -46,6 +52,7 @@ def connect(
         token=environment.get("STATEWARD_PROJECT_TOKEN", ""),
         environment=environment,
         clock=clock,
+        timeout=5,
         max_wait=0,
     )
     owner = board[2] or issue.client.repository.partition("/")[0]

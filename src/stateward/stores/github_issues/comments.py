@@ -27,7 +27,6 @@ MAX_COMMIT_BYTES = 40_000
 SHOWN = ("run", "status", "step", "checkpoint")
 
 _START = "<!-- stateward-commit "
-_ESCAPED_BRACKET = "\\u003e"  # so that no text in the header can end its HTML comment
 _SUMMARY = re.compile(r"<!-- stateward-summary (\d{1,18}) -->")
 _COMMENT = re.compile(
     r"(?P<signed><!-- stateward-commit (?P<header>[^\n]*) -->\n.*\n```\n(?P<data>[^\n]*)\n```\n"
@@ -49,7 +48,9 @@ class Header(Struct, frozen=True, omit_defaults=True):
 
 class Entry(Struct, frozen=True):
     header: Header
-    data: bytes
+    data: bytes = b""
+    floors: dict[str, int] = {}
+    """A trim's own floor, and those that it carries on so that older trims can be deleted."""
 
 
 class Stream(Struct):
@@ -58,6 +59,7 @@ class Stream(Struct):
     comments: dict[int, int] = {}
     """The winning comment's id, by position."""
     trimmed_by: int = 0
+    """The last comment that states the floor."""
 
 
 class Log(Struct):
@@ -73,18 +75,32 @@ class Log(Struct):
         return self.streams.get(name) or Stream()
 
 
-def render(stream: str, position: int, total: int, data: bytes | None, note: Note | None) -> str:
-    """A commit or, without `data`, a trim."""
+def commit(stream: str, position: int, total: int, data: bytes, note: Note | None) -> str:
     shown = {key: clip(getattr(note, key), 100) for key in SHOWN if note and getattr(note, key)}
-    header = msgspec.to_builtins(Header(1, stream, position, total, data is None, shown))
-    lines = [line for line in clip(note.text if note else "", 2000).splitlines() if line.strip()]
-    if data is None:
-        lines = [f"Trim {stream} through {position}"]
+    header = Header(1, stream, position, total, shown=shown)
+    return _render(header, note.text if note else "", data)
+
+
+def trim(stream: str, through: int, log: Log) -> str:
+    """Floors last for ever and an issue's comments are few, so many floors share one."""
+    newest = max((found.trimmed_by for found in log.streams.values()), default=0)
+    carried = msgspec.json.encode(
+        {name: s.floor for name, s in log.streams.items() if s.floor and s.trimmed_by == newest}
+    )
+    header = Header(1, stream, through, log.total, trim=True)
+    data = carried if len(carried) <= MAX_COMMIT_BYTES else b"{}"
+    return _render(header, f"Trim {stream} through {through}", data)
+
+
+def _render(header: Header, text: str, data: bytes) -> str:
+    lines = [line for line in clip(text, 2000).splitlines() if line.strip()]
+    # No text in the header may end its HTML comment.
+    hidden = json.dumps(msgspec.to_builtins(header)).replace(">", "\\u003e")
     signed = (
-        f"{_START}{json.dumps(header).replace('>', _ESCAPED_BRACKET)} -->\n"
+        f"{_START}{hidden} -->\n"
         + "  \n".join(code(line.replace("`", "'")) for line in lines[:20])
-        + f"\n\n<details><summary>{stream} {position}</summary>\n\n"
-        + f"```\n{base64.b64encode(data or b'').decode()}\n```\n</details>\n\n"
+        + f"\n\n<details><summary>{header.stream} {header.position}</summary>\n\n"
+        + f"```\n{base64.b64encode(data).decode()}\n```\n</details>\n\n"
     )
     return f"{signed}<!-- sha256 {_checksum(signed)} -->"
 
@@ -104,7 +120,11 @@ def parse(comment: Mapping[str, Any]) -> Entry | None:
         header = msgspec.json.decode(match["header"], type=Header)
         if header.format != 1:
             raise ValueError(f"format {header.format}")
-        return Entry(header, base64.b64decode(match["data"], validate=True))
+        data = base64.b64decode(match["data"], validate=True)
+        if not header.trim:
+            return Entry(header, data)
+        carried = msgspec.json.decode(data, type=dict[str, int])
+        return Entry(header, floors=carried | {header.stream: header.position})
     except (msgspec.DecodeError, ValueError) as error:
         raise StateIntegrityError(
             f"This version of Stateward cannot read {comment['html_url']} ({error}). Upgrade it."
@@ -115,16 +135,32 @@ def fold(entries: Mapping[int, Entry]) -> Log:
     log = Log()
     for number in sorted(entries):
         header = entries[number].header
-        stream = log.streams.setdefault(header.stream, Stream())
-        if header.position <= (stream.floor if header.trim else stream.head):
-            log.losers.add(number)
-        elif header.trim:
-            stream.floor, stream.trimmed_by = header.position, number
-            stream.comments = {at: by for at, by in stream.comments.items() if at > stream.floor}
-        else:
-            stream.comments[header.position] = number
-        stream.head = max(stream.head, header.position)
+        for name, floor in entries[number].floors.items():
+            stream = log.streams.setdefault(name, Stream())
+            if floor >= stream.floor:
+                stream.floor, stream.head, stream.trimmed_by = (
+                    floor,
+                    max(stream.head, floor),
+                    number,
+                )
+                stream.comments = {at: by for at, by in stream.comments.items() if at > floor}
+        if not header.trim:
+            stream = log.streams.setdefault(header.stream, Stream())
+            if header.position <= stream.head:
+                log.losers.add(number)
+            else:
+                stream.head, stream.comments[header.position] = header.position, number
     return log
+
+
+def unneeded(log: Log, entries: Mapping[int, Entry]) -> list[int]:
+    """Trimmed commits, and trims that later ones repeat."""
+    needed = {stream.trimmed_by for stream in log.streams.values()}
+    return [
+        number
+        for number, entry in sorted(entries.items())
+        if number not in needed and entry.header.position <= log.stream(entry.header.stream).floor
+    ]
 
 
 def missing(log: Log, entries: Mapping[int, Entry], summary: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from urllib.parse import parse_qsl
 
-from stateward.clock import Clock
+from stateward.clock import Clock, seconds
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
@@ -48,13 +48,17 @@ def locate(
         re.ASCII,
     )
     options = dict(parse_qsl(match[3] or "")) if match else {}
+    known = (*more_options, "timeout", "writers")
     repository = match and (match[1] or environment.get("GITHUB_REPOSITORY"))
-    if not match or not repository or options.keys() - {"writers", *more_options}:
+    if not match or not repository or options.keys() - set(known):
         raise InvalidInputError(
             f"{redact(url)!r} names no issue. Write {url.partition(':')[0]}://OWNER/REPO or "
-            "…/OWNER/REPO/NUMBER. The options are: " + ", ".join([*more_options, "writers"]) + "."
+            "…/OWNER/REPO/NUMBER. The options are: " + ", ".join(known) + "."
         )
-    client = GitHubClient.from_environment(environment=environment, clock=clock, max_wait=70)
+    timeout = max(0.01, seconds(options.get("timeout", "20s"), "The store's timeout"))
+    client = GitHubClient.from_environment(
+        environment=environment, clock=clock, timeout=timeout, max_wait=70
+    )
     client.repository = repository
     writers = {"github-actions[bot]", *options.get("writers", "").replace(",", " ").split()}
     return Issue(client, repository, int(match[2] or 0), writers), options
@@ -76,7 +80,9 @@ class IssuesStore:
             if not self._entries or self._log.stream(stream).head != expected:
                 self._catch_up()
             if self._log.stream(stream).head == expected:
-                mine = self._post(stream, expected + 1, data, note)
+                mine = self._post(
+                    comments.commit(stream, expected + 1, self._log.total, data, note)
+                )
                 if self._log.stream(stream).comments.get(expected + 1) == mine:
                     self._summarise()
                     return
@@ -107,15 +113,12 @@ class IssuesStore:
         with self._session():
             self._catch_up()
             if through > self._log.stream(stream).floor:
-                self._post(stream, through, None, None)
+                self._post(comments.trim(stream, through, self._log))
                 if through > self._log.stream(stream).floor:
                     raise StateServiceUnavailableError(f"The trim of {stream} is not listed yet.")
                 self._summarise()
-            found = self._log.stream(stream)
-            for number, entry in sorted(self._entries.items()):
-                freed = entry.header.stream == stream and entry.header.position <= found.floor
-                if freed and number != found.trimmed_by:
-                    self._delete(number)
+            for number in comments.unneeded(self._log, self._entries):
+                self._delete(number)
 
     def pace(self) -> float:
         """The seconds for which plain steps should now be coalesced; 0 while the budget allows."""
@@ -139,10 +142,10 @@ class IssuesStore:
                     "the repository has issues turned on and the token `issues: write`."
                 ) from error
 
-    def _post(self, stream: str, position: int, data: bytes | None, note: Note | None) -> int:
+    def _post(self, body: str) -> int:
         self._issue.create()
         self._commits.take(self._clock.now(), _COMMIT_INTERVAL)
-        number = self._issue.add(comments.render(stream, position, self._log.total, data, note))
+        number = self._issue.add(body)
         self._summary_is_due = True
         try:
             self._catch_up()
@@ -151,7 +154,7 @@ class IssuesStore:
         except StatewardError as error:
             # Whatever the cause, the caller must not conclude that nothing was written.
             raise StateServiceUnavailableError(
-                f"Cannot tell whether the write to {stream} won: {error}"
+                f"Cannot tell whether a write to {self._issue.url} won: {error}"
             ) from error
         return number
 
