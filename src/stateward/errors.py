@@ -47,6 +47,10 @@ class StateAccessDeniedError(StateRefusedError):
     """The policy, or the store's own permissions, do not let this caller do this."""
 
 
+class ApprovalRejectedError(StateAccessDeniedError):
+    """The person who was asked said no."""
+
+
 class StateIntegrityError(StateRefusedError):
     """Stored data is damaged, forked, or in a format that this version cannot read."""
 
@@ -82,6 +86,12 @@ class RunPausedError(StatewardError):
         self.message = message
         self.reason = reason
         self.remedy = remedy
+
+
+class ApprovalNeededError(RunPausedError):
+    """The pause of a run that waits for `stateward approve`. The id names that one request."""
+
+    approval_id = ""
 
 
 class StepTimeoutError(StatewardError, TimeoutError):

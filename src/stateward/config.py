@@ -1,0 +1,164 @@
+"""Settings: `.github/stateward.yml`, and the environment variables that override it."""
+
+import os
+from typing import Any, Literal, TypeVar
+
+from msgspec import Struct, field
+
+from stateward.clock import seconds
+from stateward.errors import InvalidInputError
+
+T = TypeVar("T")
+
+DEFAULT_STORE = "sqlite:///.stateward/state.db"
+_ENGINES = {"sqlite": DEFAULT_STORE, "git": "git+origin", "artifact": "artifact:"}
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A part of a file that users write. An unknown key is an error."""
+
+
+class Encryption(Section, frozen=True):
+    enabled: bool | None = None
+    kms_key: str = ""
+
+    def __repr__(self) -> str:
+        return f"Encryption(enabled={self.enabled})"
+
+
+class Persistence(Section, frozen=True):
+    engine: Literal["sqlite", "git", "artifact", "external"] | None = None
+    external: dict[str, str | int | bool] = {}
+    namespace: str = ""
+    checkpoint_interval: float | str = 0
+    encryption: Encryption = field(default_factory=Encryption)
+    resume_from: str = ""
+    archive: str = ""
+
+
+class StateSettings(Section, frozen=True):
+    retention_steps: int = 5
+    compression: Literal["gzip", "zstd", "none"] | bool = "gzip"
+    read_timeout: float | str = 0
+
+
+class Notify(Section, frozen=True):
+    webhook: str = ""
+
+
+class Config(Section, frozen=True):
+    state_persistence: Persistence = field(default_factory=Persistence)
+    state: StateSettings = field(default_factory=StateSettings)
+    notify: Notify = field(default_factory=Notify)
+    # Each of these is checked, with `section`, by the layer that it configures.
+    policy: Any = None
+    proposals: Any = None
+    agent: Any = None
+    sync: Any = None
+    cost: Any = None
+    telemetry: Any = None
+
+    def store_url(self) -> str:
+        if url := os.environ.get("STATEWARD_STORE", "").strip():
+            return url
+        engine, external = self.state_persistence.engine, self.state_persistence.external
+        if engine == "external" or (external and not engine):
+            return _external_url(external)
+        return _ENGINES[engine or "sqlite"]
+
+    def namespace(self) -> str:
+        external = self.state_persistence.external
+        shared = "" if _external_type(external) == "temporal" else external.get("namespace", "")
+        named = os.environ.get("STATEWARD_NAMESPACE") or self.state_persistence.namespace
+        return named or str(shared)
+
+    def keys(self) -> list[str]:
+        """The key that seals, then older ones that only open. Empty without encryption."""
+        encryption = self.state_persistence.encryption
+        if encryption.enabled is False:
+            return []
+        key = (encryption.kms_key or os.environ.get("STATE_ENCRYPTION_KEY", "")).strip()
+        if not key and encryption.enabled:
+            raise InvalidInputError(
+                "Encryption is enabled, but there is no key. Set STATE_ENCRYPTION_KEY to the "
+                "output of `openssl rand -base64 32`."
+            )
+        older = os.environ.get("STATE_ENCRYPTION_OLD_KEYS", "").replace(",", " ").split()
+        return [key, *older] if key else []
+
+    def compression(self) -> str:
+        chosen = self.state.compression
+        return chosen if isinstance(chosen, str) else "gzip" if chosen else "none"
+
+    def checkpoint_interval(self) -> float:
+        return seconds(self.state_persistence.checkpoint_interval, "checkpoint_interval")
+
+    def webhook(self) -> str:
+        return os.environ.get("STATEWARD_WEBHOOK") or self.notify.webhook
+
+
+def find() -> str | None:
+    """STATEWARD_CONFIG, or else the nearest config file at or above here in this repository."""
+    if named := os.environ.get("STATEWARD_CONFIG"):
+        return named
+    folder = os.getcwd()
+    while True:
+        for name in ("stateward.yml", "stateward.yaml"):
+            if os.path.isfile(path := os.path.join(folder, ".github", name)):
+                return path
+        if os.path.exists(os.path.join(folder, ".git")) or os.path.dirname(folder) == folder:
+            return None
+        folder = os.path.dirname(folder)
+
+
+def load(path: str | os.PathLike[str] | None = None) -> Config:
+    path = path or find()
+    if path is None:
+        return Config()
+    from stateward.documents import read_yaml
+
+    return parse(read_yaml(path, expand=True), os.fspath(path))
+
+
+def parse(raw: Any, where: str) -> Config:
+    config = section(raw, Config, where)
+    config.checkpoint_interval()
+    seconds(config.state.read_timeout, "read_timeout")
+    if config.state.retention_steps < 1:
+        raise InvalidInputError(f"{where}: retention_steps must be at least 1.")
+    return config
+
+
+def section(raw: Any, kind: type[T], where: str) -> T:
+    """Checks part of a file against a `Section`. None stands for an empty one."""
+    from stateward.documents import convert
+
+    return convert({} if raw is None else raw, kind, where)
+
+
+def cache_folder(*parts: str) -> str:
+    """A folder, private to this user, whose loss costs only time."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = os.path.join(home, "stateward")
+    os.makedirs(root, 0o700, exist_ok=True)
+    os.makedirs(folder := os.path.join(root, *parts), exist_ok=True)
+    return folder
+
+
+def _external_type(external: dict[str, str | int | bool]) -> str:
+    return str(external.get("type", "")).lower()
+
+
+def _external_url(external: dict[str, str | int | bool]) -> str:
+    """`type`, `url`, and any other key as a parameter of the URL."""
+    from urllib.parse import quote, urlencode
+
+    kind, url = _external_type(external), str(external.get("url", ""))
+    if not kind and not url:
+        raise InvalidInputError("`engine: external` needs `external:` with a `type` or a `url`.")
+    if kind in ("git", "langgraph") and not url.startswith(kind + "+"):
+        url = f"{kind}+{url}"
+    ours = ("type", "url") if kind == "temporal" else ("type", "url", "namespace")
+    query = urlencode({k: v for k, v in external.items() if k not in ours}, quote_via=quote)
+    url = url or f"{kind}://"
+    return url + ("&" if "?" in url else "?") + query if query else url

@@ -1,0 +1,150 @@
+"""Reads the YAML and JSON that users write, with one set of limits and messages."""
+
+import json
+import os
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from stateward.errors import InvalidInputError
+
+T = TypeVar("T")
+
+MAX_YAML_BYTES = 1_000_000
+_MAX_NODES = 200_000  # Aliases let a small file stand for a huge one.
+
+
+def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InvalidInputError(f"Cannot read {os.fspath(path)}: {error.strerror}.") from error
+    if len(data) > limit:
+        raise InvalidInputError(f"{os.fspath(path)} is over the limit of {limit:,} bytes.")
+    return data
+
+
+def parse_json(data: bytes | str, where: str) -> Any:
+    """Refuses a repeated key, where other readers would silently keep one of the two."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                raise ValueError(f"the key {key!r} appears twice")
+            found[key] = value
+        return found
+
+    try:
+        return json.loads(data, object_pairs_hook=unique)
+    except RecursionError:
+        raise InvalidInputError(f"{where} is nested too deeply.") from None
+    except ValueError as error:
+        raise InvalidInputError(f"{where} is not valid JSON: {error}.") from error
+
+
+def read_yaml(path: str | os.PathLike[str], *, expand: bool = False) -> Any:
+    return parse_yaml(read_bytes(path, MAX_YAML_BYTES), os.fspath(path), expand=expand)
+
+
+def parse_yaml(data: bytes | str, where: str, *, expand: bool = False) -> Any:
+    """Dates stay text. With `expand`, `${NAME}` comes from the environment, and `$${` is `${`."""
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+            node = super().compose_mapping_node(anchor)
+            seen = set()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode):
+                    if key.value in seen:
+                        line = key.start_mark.line + 1
+                        raise ValueError(f"the key {key.value!r} is repeated on line {line}")
+                    seen.add(key.value)
+            return node
+
+    Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+    budget = _MAX_NODES
+
+    def walk(node: Any) -> Any:
+        nonlocal budget
+        if (budget := budget - 1) < 0:
+            raise ValueError(f"it stands for more than {_MAX_NODES:,} values")
+        if isinstance(node, dict):
+            return {key: walk(value) for key, value in node.items()}
+        if isinstance(node, list):
+            return [walk(item) for item in node]
+        return _expand(node, where) if expand and isinstance(node, str) else node
+
+    try:
+        return walk(yaml.load(data, Loader))
+    except InvalidInputError:
+        raise
+    except RecursionError:
+        raise InvalidInputError(f"{where} is nested too deeply.") from None
+    except yaml.MarkedYAMLError as error:
+        # The library's own message quotes the line, which may hold a secret.
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise InvalidInputError(f"{where}, line {line}: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, AttributeError, KeyError) as error:
+        raise InvalidInputError(f"{where} is not valid YAML: {error}.") from error
+
+
+def convert(raw: Any, kind: type[T], where: str) -> T:
+    """Checks parsed YAML against a type, in any letter case and with `-` for `_` in its keys."""
+    import msgspec.inspect
+
+    try:
+        return msgspec.convert(_tidy(raw, msgspec.inspect.type_info(kind)), kind, strict=False)
+    except (msgspec.ValidationError, InvalidInputError) as error:
+        problem = str(error).replace("Object contains unknown field", "unknown key")
+        raise InvalidInputError(f"{where}: {problem.replace('`$.', '`')}") from error
+
+
+def _tidy(raw: Any, info: Any) -> Any:
+    kinds = msgspec.inspect
+    if isinstance(info, kinds.Metadata):
+        return _tidy(raw, info.type)
+    if isinstance(info, kinds.UnionType):
+        for option in info.types:
+            if isinstance(raw, dict | list) or isinstance(option, kinds.LiteralType):
+                raw = _tidy(raw, option)
+    elif isinstance(info, kinds.LiteralType) and isinstance(raw, str):
+        spelled = raw.strip().lower()
+        return next((v for v in (spelled, spelled.replace("-", "_")) if v in info.values), raw)
+    elif isinstance(info, kinds.StrType) and type(raw) is int:
+        return str(raw)
+    elif isinstance(info, kinds.ListType) and isinstance(raw, list | str):
+        return [_tidy(item, info.item_type) for item in ([raw] if isinstance(raw, str) else raw)]
+    elif isinstance(info, kinds.DictType) and isinstance(raw, dict):
+        return {key: _tidy(value, info.value_type) for key, value in raw.items()}
+    elif isinstance(info, kinds.StructType) and isinstance(raw, dict):
+        return _tidy_section(raw, {field.encode_name: field.type for field in info.fields})
+    return raw
+
+
+def _tidy_section(raw: dict[Any, Any], fields: dict[str, Any]) -> dict[Any, Any]:
+    """A key with nothing after it counts as absent, unless null is a value that it can have."""
+    tidy = {}
+    for key, value in raw.items():
+        name = str(key).strip().lower().replace("-", "_")
+        if name not in fields:
+            tidy[key] = value
+        elif name in tidy:
+            raise InvalidInputError(f"the key {name!r} appears twice")
+        elif value is not None or isinstance(fields[name], msgspec.inspect.AnyType):
+            tidy[name] = _tidy(value, fields[name])
+    return tidy
+
+
+def _expand(text: str, where: str) -> str:
+    def value(match: re.Match[str]) -> str:
+        if not match[1]:
+            return "${"
+        if not (found := os.environ.get(match[1])):
+            raise InvalidInputError(f"{where} uses ${{{match[1]}}}, which is not set or is empty.")
+        return found
+
+    return re.sub(r"\$\$\{|\$\{(\w+)\}", value, text)

@@ -1,0 +1,27 @@
+"""Waits for a call no longer than a deadline, although Python cannot stop a thread."""
+
+import contextvars
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def within(seconds: float, call: Callable[[], T], late: Callable[[], Exception]) -> T:
+    """Returns `call()`, or raises `late()` and leaves the call to end by itself."""
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            results.append(call())
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
+    thread.start()
+    thread.join(min(max(seconds, 0), threading.TIMEOUT_MAX))
+    if results:
+        return results[0]
+    raise errors[0] if errors else late()
