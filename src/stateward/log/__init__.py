@@ -1,0 +1,1 @@
+"""The append-only, hash-chained log. docs/format.md describes its bytes."""

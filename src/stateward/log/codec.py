@@ -1,0 +1,127 @@
+"""Turns records into a store's commits and back, with its id, keys and compression."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from stateward.clock import Clock
+from stateward.errors import EncryptionKeyError
+from stateward.log.backend import Backend, damaged
+from stateward.log.commit import Commit, assemble, digest, frame, unframe
+from stateward.log.keys import Keyring, MasterKey, missing_key
+from stateward.log.records import FORMAT, Actor, Blob, Header, Record
+
+META = "meta"
+"""The stream with the store's id and wrapped keys. It is the only one that is never sealed."""
+
+_WORTH_COMPRESSING = 512
+_WORTH_READING = 1_000_000
+_SALT_BYTES = 16
+
+
+class Codec:
+    def __init__(
+        self,
+        backend: Backend,
+        masters: Sequence[MasterKey],
+        compression: str,
+        actor: Actor,
+        reload_keys: Callable[[], None],
+    ) -> None:
+        self.backend = backend
+        self.clock: Clock = backend.clock
+        self.masters = masters
+        self.actor = actor
+        self.store_id = ""
+        self.keyring = Keyring()
+        self.sealing = False
+        """True while a plain store is being sealed: the one time that both kinds are read."""
+        self._compression = compression
+        self._reload_keys = reload_keys
+        self._plain_below = _WORTH_COMPRESSING
+        if backend.guarantees.browsable and not masters:
+            self._plain_below = min(_WORTH_READING, backend.guarantees.max_commit_bytes // 2)
+
+    def encode(
+        self, stream: str, position: int, parent: str, records: Sequence[Record[Any]]
+    ) -> tuple[Commit, bytes]:
+        lines = [record.encode() for record in records]
+        header = self._header(stream, position, parent, lines)
+        commit = Commit(header, msgspec.json.encode(header), lines, records)
+        body = b"\n".join(lines) + b"\n"
+        codec = "none" if len(body) < self._plain_below else self._compression
+        return commit, frame(commit.header_line, body, codec, self.keyring.keys.get(header.key))
+
+    def decode(self, stream: str, position: int, data: bytes) -> Commit:
+        try:
+            header, header_line, body = self._unframe(stream, position, data)
+            lines = body.split(b"\n", len(header.digests))
+            if lines.pop() or not all(lines):
+                raise ValueError("it does not hold the records that its header lists")
+            return assemble(header, header_line, lines)
+        except ValueError as error:
+            raise damaged(stream, position, error) from error
+
+    def put_blob(self, owner: str, data: bytes) -> Blob:
+        name = f"blobs/{owner}/{os.urandom(12).hex()}"
+        body = os.urandom(_SALT_BYTES) + data
+        header = self._header(name, 1, "", [body])
+        key = self.keyring.keys.get(header.key)
+        self.backend.save(name, 0, frame(msgspec.json.encode(header), body, self._compression, key))
+        return Blob(name, header.digests[0])
+
+    def get_blob(self, blob: Blob) -> bytes | None:
+        """None if it is gone."""
+        if not (commits := self.backend.load(blob.name, 0, 1).commits):
+            return None
+        try:
+            body = self._unframe(blob.name, 1, commits[0])[2]
+        except ValueError as error:
+            raise damaged(blob.name, 1, error) from error
+        if digest(body) != blob.digest:
+            raise damaged(blob.name, 1, "it does not match its digest")
+        return body[_SALT_BYTES:]
+
+    def _header(self, stream: str, position: int, parent: str, lines: Sequence[bytes]) -> Header:
+        return Header(
+            format=FORMAT,
+            store=self.store_id,
+            stream=stream,
+            id=os.urandom(8).hex(),
+            position=position,
+            parent=parent,
+            time=round(self.clock.now(), 3),
+            actor=self.actor,
+            digests=[digest(line) for line in lines],
+            key="" if stream == META else self.keyring.current,
+        )
+
+    def _unframe(self, stream: str, position: int, data: bytes) -> tuple[Header, bytes, bytes]:
+        header, header_line, body = unframe(data, self._key_for)
+        if (header.stream, header.position) != (stream, position):
+            raise ValueError(f"it holds the commit for {header.stream!r} at {header.position}")
+        if stream != META and self.store_id not in ("", header.store):
+            raise ValueError("it belongs to another store")
+        return header, header_line, body
+
+    def _key_for(self, header: Header) -> bytes | None:
+        if not header.key:
+            if self.masters and header.stream != META and not self.sealing:
+                raise unsealed(f"{header.stream} at position {header.position}")
+            return None
+        if not self.masters:
+            raise missing_key("The store")
+        if header.key not in self.keyring.keys and header.stream != META:
+            self._reload_keys()
+        if header.key not in self.keyring.keys:
+            raise ValueError("it is sealed with a key that the store does not list")
+        return self.keyring.keys[header.key]
+
+
+def unsealed(what: str) -> EncryptionKeyError:
+    return EncryptionKeyError(
+        f"An encryption key is set, but {what} is not sealed, so anyone could have written it. "
+        "If you trust what the store holds, run `stateward key seal`; otherwise unset the key."
+    )

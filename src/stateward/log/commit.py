@@ -1,0 +1,163 @@
+"""A commit's bytes. Everything here takes values and returns values.
+
+    {header}            one line of JSON; its SHA-256 is the commit's hash
+    CHECKSUM CODEC      over all the rest, so that damage shows in the last commit too
+    body                a record on each line; compressed as a whole, then sealed
+
+Sealing binds the body to the header, so its tag authenticates the whole commit. The functions
+raise `ValueError` on damage, and their caller adds the stream and position.
+"""
+
+import zlib
+from collections.abc import Callable, Sequence
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from stateward.errors import InvalidInputError, StateIntegrityError
+from stateward.extras import needs
+from stateward.log.keys import seal, unseal
+from stateward.log.records import FORMAT, Header, Record, decode_record
+
+MAX_BODY_BYTES = 256_000_000
+_GZIP = 16 + zlib.MAX_WBITS
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+_HEADER = msgspec.json.Decoder(Header)
+
+
+class Commit:
+    """`lines` has an entry for each digest; it is empty where the payload was dropped."""
+
+    __slots__ = ("hash", "header", "header_line", "lines", "records")
+
+    def __init__(
+        self,
+        header: Header,
+        header_line: bytes,
+        lines: Sequence[bytes],
+        records: Sequence[Record[Any]],
+    ) -> None:
+        self.header = header
+        self.header_line = header_line
+        self.hash = digest(header_line)
+        self.lines = lines
+        self.records = records
+        for record in records:
+            record.header = header
+
+
+def digest(data: bytes) -> str:
+    return sha256(data).hexdigest()
+
+
+def frame(header_line: bytes, body: bytes, codec: str, key: bytes | None) -> bytes:
+    if len(body) > MAX_BODY_BYTES:
+        raise InvalidInputError(
+            f"One commit cannot hold more than {MAX_BODY_BYTES:,} bytes. Write less at a time."
+        )
+    packed = compress(body, codec)
+    if len(packed) >= len(body):
+        codec, packed = "none", body
+    if key:
+        packed = seal(key, packed, header_line + codec.encode())
+    rest = b"%b\n%b" % (codec.encode(), packed)
+    return b"%b\n%b %b" % (header_line, _checksum(header_line, rest), rest)
+
+
+def envelope(data: bytes) -> tuple[Header, bytes, bytes]:
+    """What can be checked with no key. Returns the header, its line, and the codec and body."""
+    header_line, _, rest = data.partition(b"\n")
+    checksum, _, rest = rest.partition(b" ")
+    if checksum != _checksum(header_line, rest):
+        raise ValueError("its checksum does not match")
+    return parse_header(header_line), header_line, rest
+
+
+def unframe(data: bytes, key_for: Callable[[Header], bytes | None]) -> tuple[Header, bytes, bytes]:
+    """Returns the header, its line and the body."""
+    header, header_line, rest = envelope(data)
+    codec, _, body = rest.partition(b"\n")
+    if key := key_for(header):
+        opened = unseal(key, body, header_line + codec)
+        if opened is None:
+            raise ValueError("its MAC does not match, so it was altered")
+        body = opened
+    return header, header_line, decompress(body, codec.decode())
+
+
+def parse_header(line: bytes) -> Header:
+    try:
+        try:
+            header = _HEADER.decode(line)
+            if (version := header.format) == FORMAT:
+                return header
+        except msgspec.ValidationError:
+            version = msgspec.json.decode(line, type=_Versioned).format
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"its header is malformed ({error})") from error
+    if version <= FORMAT:
+        raise ValueError("its header is malformed")
+    raise StateIntegrityError(
+        f"The store is in format {version}, and this version reads up to format {FORMAT}. "
+        "Upgrade Stateward."
+    )
+
+
+def assemble(header: Header, header_line: bytes, lines: Sequence[bytes]) -> Commit:
+    """Checks each payload that is present against its digest."""
+    if len(lines) != len(header.digests):
+        raise ValueError("its header counts other records than it holds")
+    records = []
+    for line, expected in zip(lines, header.digests, strict=True):
+        if line:
+            if digest(line) != expected:
+                raise ValueError("a record does not match its digest")
+            records.append(decode_record(line))
+    return Commit(header, header_line, lines, records)
+
+
+def compress(body: bytes, codec: str) -> bytes:
+    if codec == "gzip":
+        return zlib.compress(body, 6, _GZIP)
+    if codec == "zstd":
+        return bytes(_zstandard().compress(body))
+    return body
+
+
+def decompress(packed: bytes, codec: str, limit: int = MAX_BODY_BYTES) -> bytes:
+    if codec == "none":
+        return packed
+    if codec not in ("gzip", "zstd"):
+        raise ValueError(f"its compression {codec[:20]!r} is unknown")
+    zstandard = _zstandard() if codec == "zstd" else None
+    try:
+        if zstandard:
+            if not 0 <= zstandard.frame_content_size(packed) <= limit:
+                raise ValueError(f"it expands past {limit:,} bytes")
+            return bytes(zstandard.decompress(packed))
+        # The trailer states the size, so a bomb is refused before it is unpacked, or at its lie.
+        if (size := int.from_bytes(packed[-4:], "little")) > limit:
+            raise ValueError(f"it expands past {limit:,} bytes")
+        inflater = zlib.decompressobj(_GZIP)
+        body = inflater.decompress(packed, size + 1)
+    except zstandard.ZstdError if zstandard else zlib.error as error:  # noqa: B030
+        raise ValueError(f"it cannot be decompressed ({error})") from error
+    if not inflater.eof:
+        raise ValueError("it does not have the size that it states")
+    return body
+
+
+def _zstandard() -> Any:
+    with needs("zstd", "zstd compression"):
+        import zstandard
+    return zstandard
+
+
+def _checksum(header_line: bytes, rest: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(rest, zlib.crc32(header_line))

@@ -1,0 +1,80 @@
+"""A fold is what a stream's records add up to."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from stateward.log.records import Applied, Record
+
+Keep = Literal["live", "history", "drop"]
+"""What compaction does with a record. A cold start reads only the live ones."""
+
+
+class Cursor(Struct, frozen=True):
+    """How far a fold has read."""
+
+    store: str = ""
+    position: int = 0
+    hash: str = ""
+    compacted: int = 0
+    """The position through which the newest snapshot stands for the stream."""
+    complete: bool = True
+    """False if the fold began at a snapshot, and so has seen only live records."""
+
+    def __str__(self) -> str:
+        return f"{self.position}:{self.hash}"
+
+
+class Fold:
+    """The base keeps nothing but its place, and has compaction keep everything."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._cursor = Cursor()
+        self._applied: dict[str, int] = {}
+
+    def cursor(self) -> Cursor:
+        return self._cursor
+
+    def advance(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+
+    def atomically(self) -> AbstractContextManager[Any]:
+        """Surrounds each batch of changes, for a fold that other processes share."""
+        return nullcontext()
+
+    def apply(self, record: Record[Any]) -> None:
+        if isinstance(record.payload, Applied):
+            self._applied.update(record.payload.sessions)
+
+    def applied(self, session: str) -> int:
+        """The last entry of that session of a proposals file that the stream has taken."""
+        return self._applied.get(session, 0)
+
+    def judge(self) -> Callable[[Record[Any]], Keep]:
+        """Applying just the live records, in order, must give this fold again."""
+        return lambda record: "live"
+
+    def blobs(self) -> set[str]:
+        """The names of the blobs that live records point to."""
+        return set()
+
+    def remedy(self) -> str:
+        """What to do if the store is known to have been put back on purpose."""
+        return "start again"
+
+
+class Recorder(Fold):
+    """Keeps the records themselves."""
+
+    def reset(self) -> None:
+        super().reset()
+        self.records: list[Record[Any]] = []
+
+    def apply(self, record: Record[Any]) -> None:
+        super().apply(record)
+        self.records.append(record)

@@ -1,0 +1,130 @@
+"""The log of one namespace of a store: its identity, its keys and its streams."""
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from stateward import telemetry
+from stateward.clock import Clock
+from stateward.errors import InvalidInputError, StateAccessDeniedError, StateIntegrityError
+from stateward.log.backend import Backend
+from stateward.log.codec import META, Codec, unsealed
+from stateward.log.fold import Recorder
+from stateward.log.keys import Keyring, master_key
+from stateward.log.records import Actor, Genesis, Keys, Record
+from stateward.log.stream import F, Stream
+from stateward.notify import Notifier
+from stateward.stores.protocol import StateStoreClient
+
+if TYPE_CHECKING:
+    from stateward.log.journal import Journal
+
+MAIN = "main"
+
+
+class Log:
+    """With `proposals`, it never writes to the store: appends go to that file."""
+
+    def __init__(
+        self,
+        store: StateStoreClient,
+        *,
+        namespace: str = "",
+        keys: Sequence[str] = (),
+        compression: str = "gzip",
+        proposals: str = "",
+        clock: Clock | None = None,
+        notifier: Notifier | None = None,
+    ) -> None:
+        self.namespace = namespace
+        self.clock = clock or Clock()
+        self.notifier = notifier or Notifier()
+        self.backend = Backend(store, self.clock, namespace)
+        self.sealed = bool(keys)
+        self.actor = Actor.from_environment()
+        masters = [master_key(key) for key in keys]
+        self.codec = Codec(self.backend, masters, compression, self.actor, self._load_meta)
+        self.journal: Journal | None = None
+        if proposals:
+            from stateward.log import journal
+
+            self.journal = journal.Journal(proposals, masters, self.clock)
+        self._meta = Stream(self, META, Recorder())
+        self._keys: Keys | None = None
+        self._identified = False
+        self._preparing = threading.RLock()
+
+    def stream(self, name: str, fold: F) -> Stream[F]:
+        if self.journal:
+            from stateward.log.overlay import Overlay
+
+            return Overlay(self, name, fold, self.journal)
+        return Stream(self, name, fold)
+
+    def streams(self) -> list[str]:
+        """Every stream but `meta` and the blobs."""
+        return [MAIN, *self.backend.list("runs/"), *self.backend.list("data/")]
+
+    def require_writable(self, what: str) -> None:
+        if self.journal:
+            raise StateAccessDeniedError(
+                f"{what} cannot be proposed: STATEWARD_PROPOSALS is set, so this job is read-only. "
+                "Do it in a trusted job."
+            )
+
+    def prepare(self, *, writing: bool) -> None:
+        """Learns the store's id and keys. Reading a plain store needs neither, and makes none."""
+        if self._identified or not (writing or self.sealed):
+            return
+        self._load_meta()
+        if writing and not self._identified:
+            with self._preparing:
+                if self._meta.append(self._genesis):
+                    telemetry.logger("log").info("The store was empty. Starting a new one.")
+                self._load_meta()
+
+    def identity(self) -> str:
+        """The store's id, or nothing if it was never written."""
+        self._meta.refresh()
+        return self._meta.head().store
+
+    def report(self, error: StateIntegrityError) -> None:
+        self.notifier.alert("integrity", str(error))
+
+    def add_key(self) -> None:
+        """Adds a data key, and puts all of them under the first of the user's keys."""
+        self.require_writable("A change of keys")
+        if not self.sealed:
+            raise InvalidInputError("No key is set. Set STATE_ENCRYPTION_KEY first.")
+        self.prepare(writing=True)
+
+        def decide() -> list[Record[Any]]:
+            self._adopt_meta()
+            return [Record(self.codec.keyring.extended(self.codec.masters[0], self.codec.store_id))]
+
+        self._meta.append(decide)
+        self._load_meta()
+
+    def _genesis(self) -> list[Record[Any]]:
+        if self._meta.fold.records:
+            return []
+        store = self.codec.store_id = os.urandom(8).hex()
+        keys = [Record(Keyring().extended(master, store)) for master in self.codec.masters[:1]]
+        return [Record(Genesis()), *keys]
+
+    def _load_meta(self) -> None:
+        self._meta.refresh()
+        with self._meta.lock:
+            self._adopt_meta()
+
+    def _adopt_meta(self) -> None:
+        if not (records := self._meta.fold.records):
+            return
+        store = self.codec.store_id = records[0].header.store
+        keys = next((r.payload for r in reversed(records) if isinstance(r.payload, Keys)), None)
+        if keys is None and self.sealed and not self.codec.sealing:
+            raise unsealed("the store")
+        if keys is not None and keys != self._keys:
+            self.codec.keyring, self._keys = Keyring.open(keys, self.codec.masters, store), keys
+        self._identified = True

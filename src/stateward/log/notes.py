@@ -1,0 +1,71 @@
+"""A record in a few words, for commit messages and logs. Values never appear."""
+
+from typing import Any
+
+from stateward.log import records as kinds
+from stateward.log.commit import Commit
+from stateward.log.records import Record
+from stateward.stores.protocol import Note
+
+_MOST_LINES = 50
+
+
+def describe(record: Record[Any]) -> str:
+    step = record.step.removesuffix("#1")
+    match record.payload:
+        case kinds.Fact(key, generation, source=source):
+            return f"Save {key!r}, generation {generation}, from {source!r}"
+        case kinds.Withdrawal(key, generation, cause):
+            return f"Mark {key!r}, generation {generation}, {cause}"
+        case kinds.Source(name, status, reason=reason):
+            return f"Source {name!r} is {status}" + (f": {reason!r}" if reason else "")
+        case kinds.RunState(status=status, reason=reason):
+            return f"Run {record.run!r} is {status}" + (f" ({reason})" if reason else "")
+        case kinds.Attempt(epoch):
+            return f"Begin attempt {epoch}"
+        case kinds.Result(effect=effect, settled_by=by):
+            settled = f", according to {by!r}" if by else ""
+            return f"Finish {'effect' if effect else 'step'} {step!r}{settled}"
+        case kinds.Checkpoint(number=number):
+            return f"Checkpoint {number}"
+        case kinds.Intent(stopped=stopped):
+            return f"Effect {step!r} is in doubt" if stopped else f"Begin effect {step!r}"
+        case kinds.Forget(reason, steps, checkpoints, by):
+            counts = f"{len(steps)} steps and {len(checkpoints)} checkpoints"
+            return f"Forget {counts}: {reason}" + (f", according to {by!r}" if by else "")
+        case kinds.Proposal(kind):
+            return f"Propose {step!r} ({kind!r})"
+        case kinds.Approval(answer=answer, by=by):
+            return f"{step!r} is {answer} by {by!r}" if answer else f"Ask approval of {step!r}"
+        case kinds.Snapshot(through):
+            return f"Compact through position {through}"
+        case kinds.Event(name):
+            return f"Event {name!r}"
+    return {
+        "genesis": "Create the store",
+        "keys": "Add an encryption key",
+        "applied": "Apply proposals",
+        "attachment": "Attach data",
+    }[record.kind]
+
+
+def note_for(commit: Commit, *, sealed: bool) -> Note:
+    header = commit.header
+    signed = f"{header.stream} at position {header.position}, by {header.actor}"
+    if sealed:
+        return Note(f"Update encrypted state\n\n{signed}")
+    lines = [describe(record) for record in commit.records[:_MOST_LINES]]
+    more = len(commit.records) - 1
+    subject = lines[0][:120] + (f" (and {more} more)" if more else "")
+    changed = {}
+    for record in commit.records:
+        if record.run:
+            changed["run"] = record.run
+        match record.payload:
+            case kinds.RunState(status=status):
+                changed["status"] = status
+            case kinds.Result():
+                changed["step"] = record.step
+            case kinds.Checkpoint(number=number):
+                changed["checkpoint"] = str(number)
+    return Note("\n".join([subject, "", *(lines if more else []), signed]), **changed)

@@ -1,0 +1,345 @@
+"""Every kind of record, and the envelope that each is stored in.
+
+This file is the stored format: a field may be added with a default, and never changed or removed.
+A record states the whole of what it sets, so that a fold can be rebuilt from just those records
+that are still in force.
+"""
+
+import os
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from stateward.log.values import NULL
+
+FORMAT = 1
+
+Pin = tuple[str, int]
+"""A key and a generation: one version of a fact."""
+
+RunStatus = Literal["running", "paused", "failed", "finished", "abandoned"]
+
+
+class Stored(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Actor(Stored, frozen=True):
+    """Who wrote a commit, by the writer's own account."""
+
+    repository: str = ""
+    workflow: str = ""
+    run: str = ""
+    attempt: str = ""
+    job: str = ""
+    user: str = ""
+
+    @classmethod
+    def from_environment(cls) -> "Actor":
+        names = ("REPOSITORY", "WORKFLOW", "RUN_ID", "RUN_ATTEMPT", "JOB")
+        user = next(filter(None, map(os.environ.get, ("GITHUB_ACTOR", "USER", "USERNAME"))), "")
+        if not user and hasattr(os, "getuid"):
+            user = f"uid {os.getuid()}"
+        values = [*(os.environ.get(f"GITHUB_{name}", "") for name in names), user]
+        return cls(*(value.encode(errors="replace").decode() for value in values))
+
+    def __str__(self) -> str:
+        job = "/".join(filter(None, (self.repository, self.workflow, self.job)))
+        where = f"{job} run {self.run}.{self.attempt}" if self.run else job
+        return f"{self.user} ({where})" if self.user and where else self.user or where
+
+
+class Header(Stored, frozen=True):
+    format: int
+    store: str
+    stream: str
+    id: str
+    position: int
+    parent: str
+    time: float
+    actor: Actor
+    digests: list[str]
+    key: str = ""
+
+
+class Blob(Stored, frozen=True):
+    name: str
+    digest: str
+
+
+# The log's own records.
+
+
+class Genesis(Stored, frozen=True):
+    """Begins the stream `meta`. Its header gives the store its id."""
+
+
+class Keys(Stored, frozen=True):
+    wrapped: bytes
+    """The data key that seals from now on, under the user's key."""
+    earlier: bytes
+    """Every earlier data key, under that one."""
+
+
+class Snapshot(Stored, frozen=True):
+    """Stands for the commits up to `through`, whose last has this `hash`."""
+
+    through: int
+    hash: str
+    live: list[Blob]
+    history: list[list[Blob]]
+    condemned: list[str]
+
+
+class Applied(Stored, frozen=True):
+    """For each session of a proposals file, its last entry that this stream has taken."""
+
+    sessions: dict[str, int]
+
+
+class Event(Stored, frozen=True):
+    """Something for the audit. An integration's own stream holds only these."""
+
+    name: str
+    data: Raw = NULL
+
+
+# Memory.
+
+
+class Fact(Stored, frozen=True):
+    key: str
+    generation: int
+    value: Raw
+    source: str
+    source_version: str = ""
+    expires_at: float | None = None
+    tags: tuple[str, ...] = ()
+    parents: tuple[Pin, ...] = ()
+    agent: str = ""
+    session: str = ""
+    signature: str = ""
+    contests: tuple[int, ...] = ()
+    """Earlier generations that disagree with this one. While there are any, the key is held."""
+    expected: int | None = None
+    """The generation that the writer required."""
+
+
+class Withdrawal(Stored, frozen=True):
+    key: str
+    generation: int
+    cause: Literal["deleted", "expired", "erased"]
+    expected: int | None = None
+
+
+class Source(Stored, frozen=True):
+    id: str
+    status: Literal["active", "revoked", "ended", "expired"]
+    expires_at: float | None = None
+    reason: str = ""
+
+
+# Runs.
+
+
+class RunState(Stored, frozen=True):
+    """What `main` knows of a run."""
+
+    stream: str
+    epoch: int
+    status: RunStatus
+    started: float
+    series: str = ""
+    reason: str = ""
+    message: str = ""
+    remedy: str = ""
+    command: str = ""
+    head: tuple[int, str] = (0, "")
+    steps: int = 0
+    mirrored: bool = False
+    """The run's own stream now has every result that was committed to `main`."""
+    thinned: bool = False
+
+
+class Attempt(Stored, frozen=True):
+    epoch: int
+
+
+class Result(Stored, frozen=True):
+    """A finished step or effect."""
+
+    arguments: str
+    value: Raw
+    started: float
+    seconds: float = 0
+    effect: bool = False
+    typed: bool = False
+    """The value held a dataclass or a model."""
+    relied: tuple[Pin, ...] = ()
+    wrote: tuple[Pin, ...] = ()
+    edits: tuple[tuple[str, str], ...] = ()
+    """Sources that the step itself changed, with their new versions."""
+    usage: Raw = NULL
+    settled_by: str = ""
+    """`probe`, or the person who said that the effect was done."""
+    erased: str = ""
+    """The key whose erasure took the value."""
+
+
+class Checkpoint(Stored, frozen=True):
+    """A change to `[value, managed fields]` since the checkpoint whose id is `base`."""
+
+    id: str
+    number: int
+    delta: Raw
+    base: str = ""
+    counters: tuple[tuple[str, int], ...] = ()
+    relied: tuple[Pin, ...] = ()
+
+
+class Intent(Stored, frozen=True):
+    """An effect is about to start."""
+
+    arguments: str
+    key: str
+    deadline: float
+    machine: str
+    process: int
+    stopped: str = ""
+    """The error with which its holder gave up, not knowing the outcome."""
+
+
+class Forget(Stored, frozen=True):
+    """Takes steps and checkpoints out of replay."""
+
+    reason: str
+    steps: tuple[str, ...] = ()
+    checkpoints: tuple[int, ...] = ()
+    by: str = ""
+    attachments: tuple[str, ...] = ()
+    touched: tuple[Pin, ...] = ()
+    """Facts that the forgotten work read or wrote, and which what remains may still hold."""
+
+
+class Attachment(Stored, frozen=True):
+    ref: str
+    blob: Blob | None = None
+    data: bytes = b""
+    """Only in a proposals file, which has no blobs."""
+
+
+class Proposal(Stored, frozen=True):
+    """An effect that a read-only job asks for."""
+
+    kind: str
+    arguments: Raw
+    relied: tuple[Pin, ...] = ()
+
+
+class Approval(Stored, frozen=True):
+    """A request for approval, and once there is one, its answer."""
+
+    action: Raw
+    expires_at: float
+    answer: Literal["", "approved", "rejected"] = ""
+    by: str = ""
+    comment: str = ""
+    used: bool = False
+
+
+KINDS: dict[str, type[Stored]] = {
+    "genesis": Genesis,
+    "keys": Keys,
+    "snapshot": Snapshot,
+    "applied": Applied,
+    "event": Event,
+    "fact": Fact,
+    "withdrawal": Withdrawal,
+    "source": Source,
+    "run": RunState,
+    "attempt": Attempt,
+    "tool_output": Result,
+    "partial_result": Result,
+    "agent_context": Checkpoint,
+    "intent": Intent,
+    "forget": Forget,
+    "attachment": Attachment,
+    "proposal": Proposal,
+    "approval": Approval,
+}
+_NAMES = {payload: name for name, payload in KINDS.items()}
+_DECODERS: dict[str, msgspec.json.Decoder[Any]] = {}
+
+P = TypeVar("P", bound=Stored, covariant=True)
+
+
+class Envelope(Struct):
+    state_type: str
+    workflow_run_id: str
+    step_id: str
+    payload: Raw
+    salt: str
+
+
+_ENVELOPE = msgspec.json.Decoder(Envelope)
+_UNCOMMITTED = Header(FORMAT, "", "", "", 0, "", 0, Actor(), [])
+
+
+class Record(Generic[P]):
+    """The salt makes the digest unguessable once the payload is gone, and tells records apart."""
+
+    __slots__ = ("header", "kind", "payload", "run", "salt", "step")
+
+    def __init__(
+        self, payload: P, run: str = "", step: str = "", kind: str = "", salt: str = ""
+    ) -> None:
+        self.payload = payload
+        self.run = run
+        self.step = step
+        self.kind = kind or _NAMES[type(payload)]
+        self.salt = salt or os.urandom(16).hex()
+        self.header = _UNCOMMITTED
+
+    def encode(self) -> bytes:
+        payload = Raw(msgspec.json.encode(self.payload))
+        return msgspec.json.encode(Envelope(self.kind, self.run, self.step, payload, self.salt))
+
+
+def decode_record(line: bytes | Raw) -> Record[Any]:
+    """Raises `ValueError` for what is not a record that this version knows."""
+    try:
+        envelope = _ENVELOPE.decode(line)
+        kind = envelope.state_type
+        if kind not in _DECODERS:
+            if kind not in KINDS:
+                raise ValueError(f"the record kind {kind[:40]!r} is unknown; upgrade Stateward")
+            _DECODERS[kind] = msgspec.json.Decoder(KINDS[kind])
+        payload = _DECODERS[kind].decode(envelope.payload)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"a record is malformed ({error})") from error
+    return Record(payload, envelope.workflow_run_id, envelope.step_id, kind, envelope.salt)
+
+
+def envelope_schema() -> dict[str, Any]:
+    """The published JSON Schema of a record."""
+    payloads, definitions = msgspec.json.schema_components(KINDS.values())
+    text = {"type": "string"}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "Stateward record",
+        "type": "object",
+        "required": list(Envelope.__struct_fields__),
+        "properties": {
+            "state_type": {"enum": list(KINDS)},
+            "workflow_run_id": text,
+            "step_id": text,
+            "payload": {"type": "object"},
+            "salt": text,
+        },
+        "oneOf": [
+            {"properties": {"state_type": {"const": kind}, "payload": payload}}
+            for kind, payload in zip(KINDS, payloads, strict=True)
+        ],
+        "$defs": definitions,
+    }
