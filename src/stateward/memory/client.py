@@ -1,0 +1,375 @@
+"""`state.memory`: the calls that users make."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from stateward import telemetry
+from stateward.clock import Duration, seconds, timestamp
+from stateward.errors import (
+    InvalidInputError,
+    StateAccessDeniedError,
+    StateNotFoundError,
+    StateServiceUnavailableError,
+    StateSourceInvalidError,
+)
+from stateward.log.records import Fact, Pin, Record, Source, Withdrawal
+from stateward.log.values import check_name, dumps
+from stateward.memory.gate import Gate, event
+from stateward.memory.reads import Read, audit_refusal, governed
+from stateward.memory.scope import scope_of
+from stateward.memory.survey import Survey
+from stateward.memory.types import (
+    AgentContext,
+    Explanation,
+    Finding,
+    GovernedState,
+    ReadPolicy,
+    WritePolicy,
+)
+from stateward.memory.validators import Validator
+from stateward.memory.writes import Batch, Change
+
+Moment = datetime | str
+
+_ANY_WRITE = WritePolicy()
+
+
+class GovernedStateClient:
+    """Get one from `stateward.open().memory`. It can be shared between threads."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._caller = default_caller()
+
+    # Writing.
+
+    def put(
+        self,
+        key: str,
+        value: Any,
+        *,
+        source: str,
+        ttl: Duration | None = None,
+        tags: Iterable[str] = (),
+        derived_from: Iterable[str | GovernedState] = (),
+        if_generation: int | None = None,
+        source_version: str | None = None,
+        context: AgentContext | None = None,
+    ) -> GovernedState:
+        """Saves a fact. Inside a step, it is committed when the step ends, with its result.
+
+        A live source is asked for its version now, unless `source_version` says which was read.
+        """
+        expires_at = None if ttl is None else self._gate.log.clock.now() + seconds(ttl, "ttl")
+        fact = self._fact(key, value, source, tags, expires_at, if_generation, source_version)
+        fact = replace(fact, parents=self._pins(derived_from))
+        return self._states(self._write([fact], context, _ANY_WRITE))[0]
+
+    def put_state(
+        self,
+        state: GovernedState,
+        policy: WritePolicy | None = None,
+        context: AgentContext | None = None,
+    ) -> GovernedState:
+        expected = policy.expected_generation if policy else None
+        generations = {} if expected is None else {state.key: expected}
+        return self.put_states([state], policy, context, if_generations=generations)[0]
+
+    def put_states(
+        self,
+        states: Iterable[GovernedState],
+        policy: WritePolicy | None = None,
+        context: AgentContext | None = None,
+        *,
+        if_generations: Mapping[str, int] | None = None,
+    ) -> list[GovernedState]:
+        """Saves all of them or none."""
+        policy, expected = policy or _ANY_WRITE, if_generations or {}
+        facts = []
+        for state in states:
+            source, expiry = state.metadata.source_id, state.metadata.expires_at
+            expires_at = None if expiry is None else timestamp(expiry, "expires_at")
+            generation = expected.get(state.key, policy.expected_generation)
+            tags = state.metadata.tags
+            facts.append(self._fact(state.key, state.value, source, tags, expires_at, generation))
+        if unknown := expected.keys() - {fact.key for fact in facts}:
+            raise InvalidInputError(
+                f"if_generations names {sorted(unknown)}, which are not written."
+            )
+        return self._states(self._write(facts, context, policy))
+
+    def delete(
+        self, key: str, *, if_generation: int | None = None, context: AgentContext | None = None
+    ) -> None:
+        """Its history stays, as do the facts that were derived from it. See also `State.erase`."""
+        change = Withdrawal(check_name(key, "key"), 0, "deleted", _generation(if_generation))
+        self._write([change], context, _ANY_WRITE)
+
+    def resolve_conflict(
+        self, key: str, *, source: str, context: AgentContext | None = None
+    ) -> GovernedState:
+        """Settles a held key in favour of one of the sources that disagree."""
+        gate, caller = self._gate, self._context(context)
+        gate.log.require_writable("Settling a conflict")
+
+        def decide() -> list[Record[Any]]:
+            version = gate.index.current(check_name(key, "key"))
+            if not (version and version.fact and version.fact.contests):
+                raise StateNotFoundError(f"{key!r} is not held.")
+            gate.rule_for(key, version).admit("write", key, version.fact, caller)
+            rivals = gate.rivals(key, (*version.fact.contests, version.generation))
+            if not (chosen := next((r for r in rivals if r.source == source), None)):
+                sources = [rival.source for rival in rivals]
+                raise InvalidInputError(f"Choose among the sources {sources}, not {source!r}.")
+            fact = replace(chosen, generation=version.generation + 1, contests=(), expected=None)
+            return [Record(gate.signer()(fact)), event("resolved", key, caller, source=source)]
+
+        commit = gate.main.append(decide)
+        assert commit
+        return governed(commit.records[0].payload, commit.header.time)
+
+    # Reading.
+
+    def get_state(
+        self,
+        key: str,
+        policy: ReadPolicy | None = None,
+        context: AgentContext | None = None,
+        *,
+        at: int | Moment | None = None,
+    ) -> GovernedState | None:
+        """None means that the key is absent. Whatever else keeps a fact back raises.
+
+        `at`, a position or a time, picks the version that was current then. It is still released
+        only if it stands today.
+        """
+        gate, caller = self._gate, self._context(context)
+        read = Read(gate, check_name(key, "key"), policy, caller, for_use=False)
+        if at is None:
+            return read.release()
+        position, time = (at, None) if isinstance(at, int) else (None, timestamp(at, "at"))
+        version = Survey(gate, caller).as_of(key, position=position, time=time)
+        with gate.main.lock:
+            newest = gate.index.current(key)
+        gate.rule_for(key, newest).admit("read", key, version.fact if version else None, caller)
+        current = bool(version and newest and version.generation == newest.generation)
+        return read.decide(version, gate.rule_for(key, version), current=current)
+
+    def release_state_for_use(
+        self, key: str, context: AgentContext | None = None, policy: ReadPolicy | None = None
+    ) -> GovernedState:
+        """The read to make before acting: strong by default, and an absent key raises too."""
+        read = Read(self._gate, check_name(key, "key"), policy, self._context(context), True)
+        if (state := read.release()) is None:
+            raise StateNotFoundError(f"There is no fact {key!r}.")
+        return state
+
+    def list_states(
+        self,
+        prefix: str = "",
+        *,
+        source: str | None = None,
+        limit: int | None = None,
+        context: AgentContext | None = None,
+    ) -> list[GovernedState]:
+        """The committed facts that the gate releases, in the order of their keys."""
+        return self._survey(context, prefix).states(prefix, source, limit)
+
+    def history(self, key: str, context: AgentContext | None = None) -> list[Finding]:
+        return self._survey(context).history(check_name(key, "key"))
+
+    def explain(self, key: str, context: AgentContext | None = None) -> Explanation:
+        return self._survey(context).explain(check_name(key, "key"))
+
+    def held(self, context: AgentContext | None = None) -> list[Finding]:
+        """The keys on which sources disagree, and which wait for `resolve_conflict`."""
+        findings = self._survey(context).findings(held=True)
+        return [finding for finding in findings if finding.status != "released"]
+
+    # Sources.
+
+    def revoke_source(self, source: str, *, reason: str = "") -> None:
+        """Withdraws, for ever, every fact under the source and all that was derived from them."""
+        self._set_source(source, "revoked", None, reason)
+
+    def end_source(self, source: str, *, reason: str = "") -> None:
+        """For a source that has run its course. Its facts are archived: kept, but not released."""
+        self._set_source(source, "ended", None, reason)
+
+    def expire_source(
+        self, source: str, *, ttl: Duration | None = None, at: Moment | None = None
+    ) -> None:
+        """Sets when the source expires. Until then, that can be changed."""
+        if (ttl is None) == (at is None):
+            raise InvalidInputError("Give either a ttl or a time.")
+        now = self._gate.log.clock.now()
+        expires_at = timestamp(at) if at is not None else now + seconds(ttl or 0, "ttl")
+        self._set_source(source, "active" if expires_at > now else "expired", expires_at, "")
+
+    def register_validator(self, scheme: str, validator: Validator) -> None:
+        """Has `validator(rest)` asked for the version of each source named `scheme:rest`."""
+        self._gate.validators[scheme] = validator
+
+    def _set_source(
+        self,
+        name: str,
+        status: Literal["active", "revoked", "ended", "expired"],
+        expires_at: float | None,
+        reason: str,
+    ) -> None:
+        gate = self._gate
+        source = Source(check_name(name, "source"), status, expires_at, reason)
+        if reason:
+            check_name(reason, "reason")
+        gate.main.append(lambda: source_change(gate, source))
+
+    # The steps of a write.
+
+    def _context(self, context: AgentContext | None) -> AgentContext:
+        context = context or self._caller
+        if not context.session and (scope := scope_of(self._gate)):
+            return AgentContext(context.agent, scope.run_id)
+        return context
+
+    def _survey(self, context: AgentContext | None, prefix: str = "") -> Survey:
+        if prefix:
+            check_name(prefix, "prefix")
+        return Survey(self._gate, self._context(context))
+
+    def _fact(
+        self,
+        key: str,
+        value: Any,
+        source: str,
+        tags: Iterable[str],
+        expires_at: float | None,
+        expected: int | None,
+        version: str | None = None,
+    ) -> Fact:
+        gate = self._gate
+        check_name(key, "key")
+        scheme, colon, _ = check_name(source, "source").partition(":")
+        if isinstance(tags, Mapping):
+            raise InvalidInputError('Tags are a list of names, such as ["team=billing"].')
+        names = [
+            check_name(tag, "tag") for tag in ([tags] if isinstance(tags, str) else tags or ())
+        ]
+        raw = dumps(value)
+        if version is None and colon and scheme in gate.validators:
+            version = gate.ask(source, gate.deadline())
+            if not version:
+                raise StateSourceInvalidError(
+                    f"{key!r} cannot be written: the source {source!r} does not exist."
+                )
+        version = check_name(version, "source version") if version else ""
+        return Fact(
+            key, 0, raw, source, version, expires_at, tuple(names), expected=_generation(expected)
+        )
+
+    def _pins(self, parents: Iterable[str | GovernedState]) -> tuple[Pin, ...]:
+        gate, scope = self._gate, scope_of(self._gate)
+        staged = scope.batch.latest if scope and scope.batch else {}
+        if parents := [parents] if isinstance(parents, str) else list(parents):
+            gate.catch_up()
+        pins = []
+        for parent in parents:
+            key = check_name(parent.key if isinstance(parent, GovernedState) else parent, "key")
+            if key in staged:
+                pins.append((key, -staged[key]))
+            elif isinstance(parent, GovernedState) and parent.metadata.generation_id > 0:
+                pins.append((key, parent.metadata.generation_id))
+            else:
+                with gate.main.lock:
+                    version = gate.index.current(key)
+                if version is None:
+                    raise StateNotFoundError(f"There is no fact {key!r} to derive from.")
+                pins.append((key, version.generation))
+        return tuple(pins)
+
+    def _write(
+        self, changes: Sequence[Change], context: AgentContext | None, policy: WritePolicy
+    ) -> list[Change]:
+        gate, caller, scope = self._gate, self._context(context), scope_of(self._gate)
+        for name in filter(None, (caller.agent, caller.session)):
+            check_name(name, "name of an agent or session")
+        writes = []
+        for change in changes:
+            tags = change.tags if isinstance(change, Fact) else ()
+            gate.count(change.key, gate.policy.rule_for(change.key, tags), caller)
+            if isinstance(change, Fact):
+                change = replace(change, agent=caller.agent, session=caller.session)
+            writes.append((change, caller))
+        try:
+            outcomes = scope.write(writes) if scope else self._commit(writes, policy)
+        except StateAccessDeniedError as error:
+            audit_refusal(gate, changes[0].key, caller, error, gate.deadline())
+            raise
+        for change, outcome in zip(changes, outcomes, strict=True):
+            if isinstance(change, Fact) and change.source != getattr(outcome, "source", ""):
+                telemetry.logger("memory").warning(
+                    "%r keeps its value: a source of higher priority wrote it.", change.key
+                )
+        return outcomes
+
+    def _commit(
+        self, writes: Sequence[tuple[Change, AgentContext]], policy: WritePolicy
+    ) -> list[Change]:
+        gate = self._gate
+        outcomes: list[Change] = []
+        tries = 0
+
+        def decide() -> list[Record[Any]]:
+            nonlocal tries
+            # The first try is on the index as it stood, and losing that is no race.
+            if policy.retries is not None and (tries := tries + 1) > policy.retries + 2:
+                raise StateServiceUnavailableError(
+                    f"Other writers won {policy.retries + 1} races running. Nothing was written."
+                )
+            batch = Batch(gate, writes)
+            outcomes[:] = batch.outcomes
+            return [Record(change) for change in batch.changes]
+
+        if policy.timeout_ms is None:
+            gate.main.append(decide)
+        else:
+            deadline = gate.log.clock.monotonic() + policy.timeout_ms / 1000
+            gate.freshness.until(deadline, lambda: gate.main.append(decide, deadline))
+        return outcomes
+
+    def _states(self, outcomes: Sequence[Change]) -> list[GovernedState]:
+        gate, states = self._gate, []
+        for fact in outcomes:
+            assert isinstance(fact, Fact)
+            with gate.main.lock:
+                stored = gate.index.version(fact.key, fact.generation)
+            states.append(governed(fact, stored.time if stored else gate.log.clock.now()))
+        return states
+
+
+def default_caller() -> AgentContext:
+    return AgentContext(*(os.environ.get(f"STATEWARD_{name}", "") for name in ("AGENT", "SESSION")))
+
+
+def source_change(gate: Gate, source: Source) -> list[Record[Any]]:
+    """A source that has fallen never stands again. It can still be revoked, for the record."""
+    known = gate.index.source(source.id)
+    if source.status == "active":
+        if known and (known.status != "active" or (known.expires_at or 0) <= gate.log.clock.now()):
+            raise StateSourceInvalidError(f"The source {source.id!r} has fallen, for ever.")
+    elif (
+        known
+        and known.status != "active"
+        and (known.status == "revoked" or source.status != "revoked")
+    ):
+        return []
+    return [Record(source)]
+
+
+def _generation(expected: int | None) -> int | None:
+    if expected is not None and (type(expected) is not int or not 0 <= expected < 2**63):
+        raise InvalidInputError(f"A generation is a whole number from 0 up, not {expected!r}.")
+    return expected

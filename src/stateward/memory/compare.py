@@ -1,0 +1,37 @@
+"""The difference between two versions of a fact, both of which the gate has released."""
+
+import difflib
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from stateward.errors import StateNotFoundError, StateRefusedError
+from stateward.log.values import to_json
+from stateward.memory.types import Finding
+
+
+class Comparison(Struct):
+    key: str
+    old: int
+    new: int
+    lines: list[str]
+    """A unified diff."""
+
+
+def compare(history: Sequence[Finding], key: str, old: int | None, new: int | None) -> Comparison:
+    versions = {found.generation: found for found in history if found.status != "deleted"}
+    new = max(versions, default=0) if new is None else new
+    old = new - 1 if old is None else old
+    for generation in (old, new):
+        if generation not in versions:
+            raise StateNotFoundError(f"{key!r} has no generation {generation} to compare.")
+        if versions[generation].status != "released":
+            raise StateRefusedError(versions[generation].reason)
+    was, now = _lines(versions[old].value), _lines(versions[new].value)
+    lines = difflib.unified_diff(was, now, f"generation {old}", f"generation {new}", lineterm="")
+    return Comparison(key, old, new, list(lines))
+
+
+def _lines(value: Any) -> list[str]:
+    return (value if isinstance(value, str) else to_json(value, indent=2)).split("\n")

@@ -1,0 +1,61 @@
+"""Catching up with the store within a deadline, behind a circuit breaker."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+from stateward.errors import StateServiceUnavailableError
+from stateward.log.log import Log
+from stateward.log.stream import Stream
+from stateward.memory.index import Index
+from stateward.threads import within
+
+T = TypeVar("T")
+
+_FAILURES_TO_OPEN = 3
+_COOL_DOWN = 2.0
+
+
+class Freshness:
+    def __init__(self, log: Log, main: Stream[Index], timeout: float) -> None:
+        store = log.backend.guarantees
+        self.timeout = timeout or (60 if store.browsable or not store.arbitrates else 5)
+        """Seconds for a read whose caller names no deadline. Git and GitHub's API are slow."""
+        self._main = main
+        self._clock = log.clock
+        self._local = store.local
+        self._asked_at = -math.inf
+        self._failures = 0
+        self._failed_at = -math.inf
+
+    def age(self) -> float:
+        """The most by which the index can lag behind the store."""
+        return self._clock.monotonic() - self._asked_at
+
+    def catch_up(self, deadline: float) -> None:
+        began = self._clock.monotonic()
+        if self._failures >= _FAILURES_TO_OPEN and began < self._failed_at + _COOL_DOWN:
+            raise StateServiceUnavailableError(
+                f"The store failed {self._failures} times running, and is not asked again for "
+                f"{_COOL_DOWN:g} s. Check that it is up, then try again."
+            )
+        try:
+            if self._local:
+                self._main.refresh(deadline)
+            else:
+                self.until(deadline, lambda: self._main.refresh(deadline))
+        except StateServiceUnavailableError:
+            self._failures, self._failed_at = self._failures + 1, self._clock.monotonic()
+            raise
+        self._failures, self._asked_at = 0, max(began, self._asked_at)
+
+    def until(self, deadline: float, call: Callable[[], T]) -> T:
+        left = deadline - self._clock.monotonic()
+        return within(
+            left,
+            call,
+            lambda: StateServiceUnavailableError(
+                f"The store did not answer within {max(left, 0) * 1000:.0f} ms. Check that it is "
+                "up, or allow more time; a write may yet land."
+            ),
+        )

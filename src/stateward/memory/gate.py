@@ -1,0 +1,213 @@
+"""The gate. No stored value reaches a caller except through `Gate.admit`.
+
+It raises unless everything holds, so any error inside it denies.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from stateward.clock import iso, seconds
+from stateward.errors import (
+    InvalidInputError,
+    StateAccessDeniedError,
+    StateConsistencyError,
+    StateIntegrityError,
+    StateRefusedError,
+    StateSourceInvalidError,
+    StatewardError,
+)
+from stateward.log.log import Log
+from stateward.log.records import Event, Fact, Pin, Record
+from stateward.log.stream import Stream
+from stateward.log.values import dumps
+from stateward.memory import policy as policies
+from stateward.memory.freshness import Freshness
+from stateward.memory.index import Index, Version
+from stateward.memory.lineage import Lineage, Standing
+from stateward.memory.policy import Policy, Rule
+from stateward.memory.types import AgentContext
+from stateward.memory.validators import BUILT_IN, Validator
+from stateward.redact import summary
+from stateward.threads import within
+
+Answers = dict[str, str | None]
+"""What live sources have said, so that each is asked once for a whole list."""
+
+
+class Gate:
+    def __init__(self, log: Log, main: Stream[Index], policy: Any, timeout: float = 0) -> None:
+        self.log = log
+        self.main = main
+        self.index = main.fold
+        self.lineage = Lineage(main)
+        self.freshness = Freshness(log, main, timeout)
+        self.validators: dict[str, Validator] = dict(BUILT_IN)
+        self._written_policy = policy
+        self._policy: Policy | None = None
+        self._said_no: set[tuple[str, str]] = set()
+
+    @property
+    def policy(self) -> Policy:
+        if self._policy is None:
+            try:
+                self._policy = policies.parse(self._written_policy)
+            except InvalidInputError as error:
+                raise StateAccessDeniedError(
+                    f"The policy is invalid, so no fact is read or written. {error}"
+                ) from error
+        return self._policy
+
+    def rule_for(self, key: str, version: Version | None) -> Rule:
+        return self.policy.rule_for(key, version.fact.tags if version and version.fact else ())
+
+    def deadline(self) -> float:
+        return self.log.clock.monotonic() + self.freshness.timeout
+
+    def catch_up(self) -> None:
+        """For lists and reports, which may have a whole history to fetch."""
+        self.main.refresh()
+
+    def admit(self, version: Version, rule: Rule, context: AgentContext) -> Standing:
+        """All that the log decides. The caller then has `confirm` ask the live sources."""
+        fact = version.fact
+        rule.admit("read", version.key, fact, context)
+        with self.main.lock:
+            standing = self.lineage.of_version(version)
+            standing.require(f"{version.key!r} is withheld", self.log.clock.now())
+        assert fact
+        if fact.signature and not self.log.codec.keyring.verifies(signed(fact), fact.signature):
+            raise StateIntegrityError(f"{fact.key!r} is withheld: its signature does not match.")
+        return standing
+
+    def require_undisputed(self, fact: Fact) -> None:
+        if fact.contests and (rivals := self.rivals(fact.key, fact.contests)):
+            sources = [rival.source for rival in (*rivals, fact)]
+            raise HeldError(
+                f"{fact.key!r} is withheld: the sources {sources} disagree on it. Compare them "
+                "with `stateward state history`, and choose with `stateward state resolve`."
+            )
+
+    def rivals(self, key: str, generations: Iterable[int]) -> list[Fact]:
+        """Those of a key's versions that still stand."""
+        standing = []
+        with self.main.lock:
+            for generation in generations:
+                with suppress(StateRefusedError):
+                    self.lineage.of_pin((key, generation)).require(key, self.log.clock.now())
+                    if (version := self.index.version(key, generation)) and version.fact:
+                        standing.append(version.fact)
+        return standing
+
+    def confirm(
+        self,
+        key: str,
+        checks: Iterable[tuple[str, str]],
+        deadline: float | None,
+        answers: Answers | None = None,
+        edits: Mapping[str, set[str]] | None = None,
+    ) -> None:
+        """`edits` are versions that the caller itself gave a source. A no outranks a silence."""
+        answers = {} if answers is None else answers
+        silence = None
+        for check in sorted(checks):
+            source, version = check
+            try:
+                if source not in answers:
+                    answers[source] = self.ask(source, deadline or self.deadline())
+            except StateConsistencyError as error:
+                if check not in self._said_no:
+                    silence = error
+                    continue
+            else:
+                now = answers[source] or ""
+                if now == version or now in (edits or {}).get(source, ()):
+                    self._said_no.discard(check)
+                    continue
+                self._said_no.add(check)
+            raise StateSourceInvalidError(
+                f"{key!r} is withheld: the source {source!r} has changed or is gone. Work the fact "
+                "out afresh."
+            )
+        if silence:
+            raise silence
+
+    def ask(self, source: str, deadline: float) -> str | None:
+        scheme, _, name = source.partition(":")
+        if not (validator := self.validators.get(scheme)):
+            raise StateConsistencyError(
+                f"The source {source!r} must be asked, but this process has no validator for "
+                f"{scheme!r}. Register it with memory.register_validator()."
+            )
+        try:
+            if validator is BUILT_IN["file"]:
+                return validator(name)
+            left = deadline - self.log.clock.monotonic()
+            answer = within(
+                left, lambda: validator(name), lambda: TimeoutError("no answer in time")
+            )
+            if not isinstance(answer, str | None):
+                raise TypeError("a validator returns the version as text, or None")
+            return answer
+        except Exception as error:
+            raise StateConsistencyError(
+                f"The source {source!r} cannot be asked ({summary(error)}). Try again when it can."
+            ) from error
+
+    def recheck(self, pin: Pin, edits: Mapping[str, set[str]], answers: Answers) -> None:
+        """For a fact that was released before, and is about to be used again."""
+        with self.main.lock:
+            standing = self.lineage.of_pin(pin)
+        standing.require(f"{pin[0]!r} is withheld", self.log.clock.now())
+        self.confirm(pin[0], standing.checks, None, answers, edits)
+
+    def count(self, key: str, rule: Rule, context: AgentContext) -> None:
+        """Counts one use of a key against its rate."""
+        if not (rate := rule.rate):
+            return
+        now, burst = self.log.clock.now(), False
+        with self.main.lock:
+            until = self.index.blocked_until(key)
+            if until <= now and self.index.hit(key, now, seconds(rate.per)) > rate.limit:
+                until, burst = now + seconds(rate.block), True
+                self.index.block(key, until)
+        if until <= now and not burst:
+            return
+        message = (
+            f"{key!r} is blocked until {iso(until)}: it was used more than {rate.limit} times in "
+            f"{seconds(rate.per):g} s. Look for a loop, or raise the rate in rule {rule.name!r}."
+        )
+        if burst:
+            self.log.notifier.alert("blocked", message)
+            with suppress(StatewardError):
+                self.audit([event("blocked", key, context, until=until)], self.deadline())
+        raise BlockedError(message)
+
+    def audit(self, events: Sequence[Record[Any]], deadline: float) -> None:
+        self.freshness.until(deadline, lambda: self.main.append(lambda: events, deadline))
+
+    def signer(self) -> Callable[[Fact], Fact]:
+        keyring = self.log.codec.keyring
+        if not keyring.current:
+            return lambda fact: fact
+        return lambda fact: msgspec.structs.replace(fact, signature=keyring.sign(signed(fact)))
+
+
+class HeldError(StateConsistencyError):
+    """Two sources disagree, and the key's rule leaves the choice to a person."""
+
+
+class BlockedError(StateAccessDeniedError):
+    """The block itself is in the audit. Recording each refusal too would feed the burst."""
+
+
+def signed(fact: Fact) -> bytes:
+    covered = (fact.key, fact.generation, fact.source, fact.source_version, fact.expires_at)
+    return msgspec.json.encode([*covered, fact.tags, fact.parents, fact.value])
+
+
+def event(name: str, key: str, context: AgentContext, run: str = "", **more: Any) -> Record[Event]:
+    who = {"agent": context.agent, "session": context.session}
+    return Record(Event(name, dumps({"key": key, **who, **more})), run)

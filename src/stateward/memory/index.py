@@ -1,0 +1,348 @@
+"""The fold of `main`, in SQLite, so that a new process need not read the log again.
+
+Its caller holds the stream's lock.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from stateward.log import records as kinds
+from stateward.log.fold import Cursor, Fold, Keep
+from stateward.log.records import Actor, Fact, Pin, Record, RunState, Source, decode_record
+from stateward.memory.database import Database
+
+SCHEMA_VERSION = 1
+"""Part of the file's name. Raise it with any change to the tables."""
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS cursor (store, position, hash, compacted, complete, falls);
+INSERT INTO cursor SELECT '', 0, '', 0, 1, 0 WHERE NOT EXISTS (SELECT 1 FROM cursor);
+CREATE TABLE IF NOT EXISTS heads (key TEXT PRIMARY KEY, generation, deleted) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS versions (
+    key TEXT, generation, fate, position, time, actor, run, source, held, fact,
+    PRIMARY KEY (key, generation));
+CREATE INDEX IF NOT EXISTS by_source ON versions (source, key);
+CREATE INDEX IF NOT EXISTS held ON versions (key) WHERE held;
+CREATE TABLE IF NOT EXISTS edges (
+    parent TEXT, pinned, key TEXT, generation,
+    PRIMARY KEY (parent, pinned, key, generation)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS deletions (
+    key TEXT, generation, position, time, actor, run, PRIMARY KEY (key, generation));
+CREATE TABLE IF NOT EXISTS sources (id TEXT PRIMARY KEY, salt, source);
+CREATE TABLE IF NOT EXISTS runs (name TEXT UNIQUE, series, status, time, actor, salt, state);
+CREATE INDEX IF NOT EXISTS by_series ON runs (series, length(name), name);
+CREATE INDEX IF NOT EXISTS by_status ON runs (status);
+CREATE TABLE IF NOT EXISTS outbox (run TEXT, salt, record);
+CREATE INDEX IF NOT EXISTS by_run ON outbox (run);
+CREATE TABLE IF NOT EXISTS applied (session TEXT PRIMARY KEY, number);
+CREATE TABLE IF NOT EXISTS hits (key TEXT, time);
+CREATE INDEX IF NOT EXISTS by_key ON hits (key, time);
+CREATE TABLE IF NOT EXISTS blocks (key TEXT PRIMARY KEY, until);
+"""
+_FOLDED = ("heads", "versions", "edges", "deletions", "sources", "runs", "outbox", "applied")
+_COLUMNS = "v.key, v.generation, fate, position, time, actor, run, fact"
+_CURRENT = "heads h JOIN versions v ON (v.key, v.generation) = (h.key, h.generation)"
+_PAGE = 500
+
+_FACT = msgspec.json.Decoder(Fact)
+
+
+class Version(Struct):
+    key: str
+    generation: int
+    fate: str
+    """`expired` or `erased`, once that is recorded. Then there is no `fact`."""
+    position: int
+    time: float
+    actor: str
+    run: str
+    fact: Fact | None
+
+
+class RunRow(Struct):
+    name: str
+    updated: float
+    actor: Actor
+    state: RunState
+
+
+class Index(Fold):
+    def __init__(self, path: str = "") -> None:
+        self.db = Database(path, _SCHEMA)
+        self._rows = self.db.rows
+
+    def close(self) -> None:
+        self.db.close()
+
+    # Folding.
+
+    def reset(self) -> None:
+        for table in _FOLDED:
+            self._rows(f"DELETE FROM {table}")
+        self.advance(Cursor())
+        self._fell()
+
+    def cursor(self) -> Cursor:
+        return Cursor(
+            *self._rows("SELECT store, position, hash, compacted, complete FROM cursor")[0]
+        )
+
+    def advance(self, cursor: Cursor) -> None:
+        self._rows(
+            "UPDATE cursor SET (store, position, hash, compacted, complete) = (?, ?, ?, ?, ?)",
+            msgspec.structs.astuple(cursor),
+        )
+
+    def atomically(self) -> AbstractContextManager[Any]:
+        return self.db.transaction()
+
+    def remedy(self) -> str:
+        return f"delete the local index {self.db.path}" if self.db.path else "start again"
+
+    def apply(self, record: Record[Any]) -> None:
+        payload, encode = record.payload, msgspec.json.encode
+        match payload:
+            case Fact():
+                self._add_fact(record)
+            case kinds.Withdrawal():
+                self._withdraw(record)
+            case Source():
+                self._rows(
+                    "REPLACE INTO sources VALUES (?, ?, ?)",
+                    (payload.id, record.salt, encode(payload)),
+                )
+                self._fell()
+            case RunState():
+                header = record.header
+                row = (payload.series, payload.status, header.time, encode(header.actor))
+                self._rows(
+                    "REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?)",
+                    (record.run, *row, record.salt, encode(payload)),
+                )
+                if payload.mirrored:
+                    self._rows("DELETE FROM outbox WHERE run = ?", (record.run,))
+            case kinds.Result():
+                self._rows(
+                    "INSERT INTO outbox VALUES (?, ?, ?)",
+                    (record.run, record.salt, record.encode()),
+                )
+            case kinds.Applied():
+                for session in payload.sessions.items():
+                    self._rows("REPLACE INTO applied VALUES (?, ?)", session)
+            case kinds.Event("blocked") if record.header.position:
+                block = msgspec.json.decode(payload.data)
+                self.block(block["key"], block["until"])
+
+    def _add_fact(self, record: Record[Fact]) -> None:
+        fact = record.payload
+        pin = (fact.key, fact.generation)
+        self._rows(
+            "REPLACE INTO versions VALUES (?, ?, '', ?, ?, ?, ?, ?, ?, ?)",
+            (*pin, *_origin(record), fact.source, bool(fact.contests), msgspec.json.encode(fact)),
+        )
+        self._rows("REPLACE INTO heads VALUES (?, ?, 0)", pin)
+        for parent in fact.parents:
+            self._rows("REPLACE INTO edges VALUES (?, ?, ?, ?)", (*parent, *pin))
+
+    def _withdraw(self, record: Record[kinds.Withdrawal]) -> None:
+        pin, cause = (record.payload.key, record.payload.generation), record.payload.cause
+        self._rows(
+            "INSERT INTO heads VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET generation = "
+            "excluded.generation, deleted = excluded.deleted WHERE (excluded.generation, "
+            "excluded.deleted) > (generation, deleted)",
+            (*pin, cause != "expired"),
+        )
+        if cause != "expired":
+            self._rows(
+                "INSERT OR IGNORE INTO deletions VALUES (?, ?, ?, ?, ?, ?)",
+                (*pin, *_origin(record)),
+            )
+        if cause != "deleted":
+            self._rows(
+                "INSERT OR IGNORE INTO versions VALUES (?, ?, '', ?, ?, ?, ?, '', 0, NULL)",
+                (*pin, *_origin(record)),
+            )
+            # An erasure takes the key's earlier versions too.
+            self._rows(
+                "UPDATE versions SET fate = ?, fact = NULL, held = 0 WHERE key = ? "
+                f"AND generation {'<=' if cause == 'erased' else '='} ? AND fate != 'erased'",
+                (cause, *pin),
+            )
+            self._fell()
+
+    def _fell(self) -> None:
+        self._rows("UPDATE cursor SET falls = random()")
+
+    def applied(self, session: str) -> int:
+        rows = self._rows("SELECT number FROM applied WHERE session = ?", (session,))
+        return int(rows[0][0]) if rows else 0
+
+    def judge(self) -> Callable[[Record[Any]], Keep]:
+        """Live: each key's newest version, those it contests, and all of their ancestors."""
+        heads = set(self._rows("SELECT key, generation FROM heads"))
+        gone = set(self._rows("SELECT key, generation FROM versions WHERE fate != ''"))
+        salts = {
+            salt
+            for table in ("sources", "runs", "outbox")
+            for (salt,) in self._rows(f"SELECT salt FROM {table}")
+        }
+        needed: set[Pin] = set()
+        waiting = self._rows("SELECT key, generation FROM heads WHERE NOT deleted")
+        while waiting:
+            if (pin := waiting.pop()) not in needed:
+                needed.add(pin)
+                if (version := self.version(*pin)) and (fact := version.fact):
+                    waiting += fact.parents
+                    waiting += [(fact.key, other) for other in fact.contests if pin in heads]
+
+        def keep(record: Record[Any]) -> Keep:
+            match record.payload:
+                case Fact(key, generation):
+                    pin = (key, generation)
+                    return "drop" if pin in gone else "live" if pin in needed else "history"
+                case kinds.Withdrawal(key, generation, cause):
+                    pin = (key, generation)
+                    live = cause == "erased" or pin in heads or pin in needed
+                    return "live" if live else "history"
+            if record.salt in salts:
+                return "live"
+            return "drop" if isinstance(record.payload, kinds.Result) else "history"
+
+        return keep
+
+    # Facts.
+
+    def falls(self) -> int:
+        """Changes whenever something that stood may have stopped standing."""
+        return int(self._rows("SELECT falls FROM cursor")[0][0])
+
+    def size(self) -> int:
+        query = "SELECT (SELECT count(*) FROM heads) + (SELECT count(*) FROM runs)"
+        return int(self._rows(query)[0][0])
+
+    def last_generation(self, key: str) -> int:
+        rows = self._rows("SELECT generation FROM heads WHERE key = ?", (key,))
+        return int(rows[0][0]) if rows else 0
+
+    def current(self, key: str) -> Version | None:
+        rows = self._rows(
+            f"SELECT {_COLUMNS} FROM {_CURRENT} WHERE h.key = ? AND NOT deleted", (key,)
+        )
+        return _version(rows[0]) if rows else None
+
+    def version(self, key: str, generation: int) -> Version | None:
+        found = self._versions("versions v WHERE key = ? AND generation = ?", key, generation)
+        return found[0] if found else None
+
+    def versions(self, key: str) -> list[Version]:
+        return self._versions("versions v WHERE key = ? ORDER BY generation", key)
+
+    def deletions(self, key: str) -> list[Version]:
+        query = "SELECT key, generation, 'deleted', position, time, actor, run, NULL FROM deletions"
+        return [_version(row) for row in self._rows(f"{query} WHERE key = ?", (key,))]
+
+    def page(self, prefix: str, after: str, source: str | None, held: bool) -> list[Version]:
+        """The next few current versions, in the order of their keys."""
+        # The byte 0xFF sorts after every character in UTF-8.
+        where = "NOT deleted AND {0}.key >= ? AND {0}.key < CAST(? AS TEXT) AND {0}.key != ?"
+        arguments = [max(prefix, after), prefix.encode() + b"\xff", after]
+        if source is not None:
+            where += " AND source = ?"
+            arguments.append(source)
+        where += " AND held" * held + f" ORDER BY {{0}}.key LIMIT {_PAGE}"
+        leading = "v" if held or source is not None else "h"
+        return self._versions(f"{_CURRENT} WHERE {where.format(leading)}", *arguments)
+
+    def scan(self, prefix: str = "") -> Iterator[Version]:
+        after = ""
+        while page := self.page(prefix, after, None, False):
+            yield from page
+            after = page[-1].key
+
+    def unexpired(self) -> list[Pin]:
+        """Every version, current or not, that still has its value."""
+        return self._rows("SELECT key, generation FROM versions WHERE fate = ''")
+
+    def under(self, source: str) -> list[Pin]:
+        return self._rows("SELECT key, generation FROM versions WHERE source = ?", (source,))
+
+    def resting_on(self, roots: Iterable[Pin]) -> set[Pin]:
+        """These versions, and all that were derived from them."""
+        query = "SELECT key, generation FROM edges WHERE parent = ? AND pinned = ?"
+        found = set(roots)
+        waiting = list(found)
+        while waiting:
+            children = set(self._rows(query, waiting.pop())) - found
+            found |= children
+            waiting += children
+        return found
+
+    def source(self, name: str) -> Source | None:
+        rows = self._rows("SELECT source FROM sources WHERE id = ?", (name,))
+        return msgspec.json.decode(rows[0][0], type=Source) if rows else None
+
+    def sources(self) -> list[Source]:
+        rows = self._rows("SELECT source FROM sources")
+        return [msgspec.json.decode(source, type=Source) for (source,) in rows]
+
+    def _versions(self, clause: str, *arguments: Any) -> list[Version]:
+        return [_version(row) for row in self._rows(f"SELECT {_COLUMNS} FROM {clause}", arguments)]
+
+    # Rates. Hits are counted on this machine; a block reaches the others through the log.
+
+    def hit(self, key: str, now: float, window: float) -> int:
+        self._rows("DELETE FROM hits WHERE key = ? AND time <= ?", (key, now - window))
+        self._rows("INSERT INTO hits VALUES (?, ?)", (key, now))
+        return int(self._rows("SELECT count(*) FROM hits WHERE key = ?", (key,))[0][0])
+
+    def block(self, key: str, until: float) -> None:
+        self._rows("REPLACE INTO blocks VALUES (?, ?)", (key, until))
+        self._rows("DELETE FROM hits WHERE key = ?", (key,))
+
+    def blocked_until(self, key: str) -> float:
+        rows = self._rows("SELECT until FROM blocks WHERE key = ?", (key,))
+        return float(rows[0][0]) if rows else 0
+
+    # Runs.
+
+    def run(self, name: str) -> RunRow | None:
+        return next(iter(self._runs("name = ?", name)), None)
+
+    def newest_of(self, series: str) -> RunRow | None:
+        order = "ORDER BY length(name) DESC, name DESC LIMIT 1"
+        return next(iter(self._runs(f"series = ? {order}", series)), None)
+
+    def runs(
+        self, *, status: str = "", series: str = "", limit: int = -1, offset: int = 0
+    ) -> list[RunRow]:
+        """The most recently changed come first."""
+        filters = {name: v for name, v in (("status", status), ("series", series)) if v}
+        where = " AND ".join(f"{name} = ?" for name in filters) or "1"
+        order = "ORDER BY rowid DESC LIMIT ? OFFSET ?"
+        return self._runs(f"{where} {order}", *filters.values(), limit, offset)
+
+    def outbox(self, run: str) -> list[Record[Any]]:
+        """Results that were committed with their facts, and may not be in the run's stream."""
+        rows = self._rows("SELECT record FROM outbox WHERE run = ? ORDER BY rowid", (run,))
+        return [decode_record(line) for (line,) in rows]
+
+    def _runs(self, clause: str, *arguments: Any) -> list[RunRow]:
+        decode = msgspec.json.decode
+        rows = self._rows(f"SELECT name, time, actor, state FROM runs WHERE {clause}", arguments)
+        return [
+            RunRow(name, time, decode(actor, type=Actor), decode(state, type=RunState))
+            for name, time, actor, state in rows
+        ]
+
+
+def _origin(record: Record[Any]) -> tuple[int, float, str, str]:
+    return record.header.position, record.header.time, str(record.header.actor), record.run
+
+
+def _version(row: Any) -> Version:
+    key, generation, fate, position, time, actor, run, fact = row
+    return Version(key, generation, fate, position, time, actor, run, fact and _FACT.decode(fact))

@@ -1,0 +1,149 @@
+"""Whether a fact stands: its own source and lifetime, and those of all that it came from.
+
+Revoking a source writes one record, however much rests on it. The cost is moved to the reader,
+who walks up from the fact and remembers the answers until something next falls.
+"""
+
+import math
+
+from msgspec import Struct
+
+from stateward.clock import iso
+from stateward.errors import StateExpiredError, StateRefusedError, StateSourceInvalidError
+from stateward.log.records import Fact, Pin
+from stateward.log.stream import Stream
+from stateward.memory.index import Index, Version
+
+_MOST_REMEMBERED = 200_000
+
+
+class Standing(Struct, frozen=True):
+    """What a version's release depends on."""
+
+    expires_at: float = math.inf
+    expiring: str = ""
+    """The fact or source that expires first."""
+    checks: frozenset[tuple[str, str]] = frozenset()
+    """Live sources, each with the version that it must still have."""
+    fallen: str = ""
+    refusal: type[StateRefusedError] = StateSourceInvalidError
+
+    def __and__(self, other: "Standing") -> "Standing":
+        if self.fallen or other is SOUND:
+            return self
+        if other.fallen or self is SOUND:
+            return other
+        first = self if self.expires_at <= other.expires_at else other
+        return Standing(first.expires_at, first.expiring, self.checks | other.checks)
+
+    def require(self, subject: str, now: float) -> None:
+        if self.fallen:
+            raise self.refusal(f"{subject}: {self.fallen}. {_ADVICE}")
+        if now >= self.expires_at:
+            raise StateExpiredError(
+                f"{subject}: {self.expiring} expired at {iso(self.expires_at)}. {_ADVICE}"
+            )
+
+
+SOUND = Standing()
+_ADVICE = "Work the fact out afresh, from a source that stands."
+
+
+class _GapError(Exception):
+    """A version is not in the index. It may be in the history that a snapshot left out."""
+
+
+class Lineage:
+    """Its caller holds the stream's lock."""
+
+    def __init__(self, main: Stream[Index]) -> None:
+        self._main = main
+        self._index = main.fold
+        self._falls: int | None = None
+        self._versions: dict[Pin, Standing] = {}
+        self._sources: dict[str, Standing] = {}
+
+    def of_version(self, version: Version) -> Standing:
+        return self.of_fact(version.fact) if version.fact else _gone(version)
+
+    def of_fact(self, fact: Fact) -> Standing:
+        self._forget_if_changed()
+        standing = self._own(fact)
+        for parent in fact.parents:
+            standing &= self._of_pin(parent)
+        return standing
+
+    def of_pin(self, pin: Pin) -> Standing:
+        self._forget_if_changed()
+        return self._of_pin(pin)
+
+    def _of_pin(self, pin: Pin) -> Standing:
+        try:
+            return self._walk(pin)
+        except _GapError:
+            self._main.backfill()
+            self._forget_if_changed()
+            return self._walk(pin)
+
+    def _walk(self, start: Pin) -> Standing:
+        """Depth first, with a list for a stack, since lineage can be of any depth."""
+        known, stack = self._versions, [start]
+        entered: dict[Pin, Fact] = {}
+        while stack:
+            pin = stack[-1]
+            if pin in known:
+                stack.pop()
+            elif fact := entered.get(pin):
+                standing = self._own(fact)
+                for parent in fact.parents:
+                    standing &= known.get(parent) or Standing(fallen="its lineage is a circle")
+                known[pin] = standing
+            elif (version := self._index.version(*pin)) and version.fact:
+                entered[pin] = version.fact
+                stack += [parent for parent in version.fact.parents if parent not in entered]
+            elif version:
+                known[pin] = _gone(version)
+            elif not self._index.cursor().complete:
+                raise _GapError
+            else:
+                known[pin] = Standing(fallen=f"{_name(*pin)} is no longer in the store")
+        return known[start]
+
+    def _own(self, fact: Fact) -> Standing:
+        standing = self._sources.get(fact.source) or self._of_source(fact.source)
+        if fact.expires_at is not None:
+            standing &= Standing(fact.expires_at, _name(fact.key, fact.generation))
+        if fact.source_version:
+            standing &= Standing(checks=frozenset([(fact.source, fact.source_version)]))
+        return standing
+
+    def _of_source(self, name: str) -> Standing:
+        source, subject = self._index.source(name), f"the source {name!r}"
+        if source is None:
+            standing = SOUND
+        elif source.status == "active":
+            standing = Standing(source.expires_at or math.inf, subject)
+        elif source.status == "expired":
+            standing = Standing(fallen=f"{subject} has expired", refusal=StateExpiredError)
+        else:
+            verb = "was revoked" if source.status == "revoked" else "has ended"
+            why = f" ({source.reason!r})" if source.reason else ""
+            standing = Standing(fallen=f"{subject} {verb}{why}")
+        self._sources[name] = standing
+        return standing
+
+    def _forget_if_changed(self) -> None:
+        falls = self._index.falls()
+        if falls != self._falls or len(self._versions) + len(self._sources) > _MOST_REMEMBERED:
+            self._falls, self._versions, self._sources = falls, {}, {}
+
+
+def _gone(version: Version) -> Standing:
+    name = _name(version.key, version.generation)
+    if version.fate == "expired":
+        return Standing(fallen=f"{name} has expired", refusal=StateExpiredError)
+    return Standing(fallen=f"{name} was {version.fate}")
+
+
+def _name(key: str, generation: int) -> str:
+    return f"{key!r} (generation {generation})"

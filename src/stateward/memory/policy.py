@@ -1,0 +1,198 @@
+"""The `policy` section of the config: rules by key pattern and tag. The first match decides."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import UNSET, Meta
+
+from stateward.clock import seconds
+from stateward.config import Section, section
+from stateward.errors import InvalidInputError, StateAccessDeniedError
+from stateward.extras import needs
+from stateward.log.records import Fact
+from stateward.log.values import pack
+from stateward.memory.types import AgentContext, Consistency
+
+Count = Annotated[int, Meta(ge=0)]
+
+
+class Quota(Section, frozen=True):
+    max_keys: Count | None = None
+    """How many keys the rule may cover at once."""
+    max_bytes: Count | None = None
+    """The size of one value, as JSON."""
+
+
+class Rate(Section, frozen=True):
+    """More than `limit` reads and writes of one key within `per` block it for `block`."""
+
+    limit: Count
+    per: float | str = "1m"
+    block: float | str = "5m"
+
+
+class Rule(Section, frozen=True, omit_defaults=True):
+    name: str = ""
+    keys: list[str] | None = None
+    """Patterns, in which `*` is any text and `?` any character."""
+    tags: list[str] | None = None
+    """The fact has one of these. With `keys`, both must match."""
+    template: str = ""
+    tier: Literal["critical", "important", "degradable"] = "important"
+    consistency: Consistency | None = None
+    strong_window: float | str = 0
+    ttl: float | str | None = None
+    """The lifetime of a fact that is written without one, and the longest that one may ask."""
+    schema: dict[str, Any] | None = None
+    readers: list[str] | None = None
+    writers: list[str] | None = None
+    scope: Literal["shared", "session"] = "shared"
+    quota: Quota | None = None
+    rate: Rate | None = None
+    default: Any = UNSET
+    conflict: Literal["newest", "priority", "hold"] = "newest"
+    priority: list[str] | None = None
+    """Patterns of sources, the strongest first."""
+
+    def covers(self, key: str, tags: Sequence[str]) -> bool:
+        return (self.keys is None or matches(key, self.keys)) and (
+            self.tags is None or any(tag in tags for tag in self.tags)
+        )
+
+    def rank(self, source: str) -> int:
+        order = self.priority or []
+        return next((i for i, name in enumerate(order) if matches(source, [name])), len(order))
+
+    def admit(self, verb: str, key: str, fact: Fact | None, context: AgentContext) -> None:
+        """`verb` is `read` or `write`."""
+        allowed = self.readers if verb == "read" else self.writers
+        if allowed is not None and not matches(context.agent, allowed):
+            who = f"The agent {context.agent!r}" if context.agent else "A caller with no agent name"
+            raise StateAccessDeniedError(
+                f"{who} may not {verb} {key!r}: the rule {self.name!r} allows only {allowed}. "
+                "Name the agent (AgentContext, --agent or STATEWARD_AGENT), or change the rule."
+            )
+        if self.scope == "session" and (
+            not context.session or (fact and fact.session != context.session)
+        ):
+            raise StateAccessDeniedError(
+                f"The rule {self.name!r} keeps {key!r} to the session that wrote it, and this is "
+                f"{context.session or 'no session'!r}. Use a key of this session's own."
+            )
+
+    def check_value(self, key: str, value: Any) -> None:
+        if self.schema is None:
+            return
+        import jsonschema
+        from referencing.exceptions import Unresolvable
+
+        try:
+            error = jsonschema.exceptions.best_match(_validator(self.schema).iter_errors(value))
+        except (Unresolvable, RecursionError) as failure:
+            raise StateAccessDeniedError(
+                f"The schema of the rule {self.name!r} has a $ref that leads nowhere."
+            ) from failure
+        if error:
+            raise InvalidInputError(
+                f"The value of {key!r} does not fit the schema of the rule {self.name!r}: at "
+                f"{error.json_path}, it fails `{error.validator}: {error.validator_value}`."
+            )
+
+
+class Policy(Section, frozen=True):
+    max_staleness: float | str = 1
+    """The most by which an eventual read may lag behind the store."""
+    templates: dict[str, Rule] | None = None
+    rules: list[Rule] | None = None
+
+    def rule_for(self, key: str, tags: Sequence[str] = ()) -> Rule:
+        for rule in self.rules or ():
+            if rule.covers(key, tags):
+                return rule
+        return DEFAULT
+
+
+DEFAULT = Rule(name="default")
+
+
+def parse(raw: Any) -> Policy:
+    """Checks the policy, and folds each template into the rules that name it."""
+    if raw is None:
+        return Policy()
+    policy = section(raw, Policy, "policy")
+    seconds(policy.max_staleness, "policy: max_staleness")
+    templates = policy.templates or {}
+    for name, template in templates.items():
+        if template.template:
+            raise InvalidInputError(f"policy: the template {name!r} cannot name another.")
+    rules = []
+    written = next((value for key, value in raw.items() if key.strip().lower() == "rules"), None)
+    for number, rule in enumerate(policy.rules or (), 1):
+        if rule.template and rule.template not in templates:
+            raise InvalidInputError(
+                f"policy: rule {number} names the template {rule.template!r}, but there are only "
+                f"{list(templates)}."
+            )
+        # What a rule spells out wins over its template, also where that is the default.
+        own = {key.strip().lower().replace("-", "_") for key in written[number - 1]}  # type: ignore[index]
+        base = templates.get(rule.template, DEFAULT)
+        rule = msgspec.structs.replace(base, **{name: getattr(rule, name) for name in own})
+        if "name" not in own:
+            covered = [*(rule.keys or ()), *(f"tag {tag}" for tag in rule.tags or ())]
+            rule = msgspec.structs.replace(rule, name=", ".join(covered))
+        _check(rule, f"policy: rule {number}")
+        rules.append(rule)
+    return msgspec.structs.replace(policy, rules=rules)
+
+
+def _check(rule: Rule, where: str) -> None:
+    def refuse(problem: str) -> InvalidInputError:
+        return InvalidInputError(f"{where} {problem}.")
+
+    if not rule.keys and not rule.tags:
+        raise refuse('needs `keys` or `tags`. For every key, write keys: "*"')
+    seconds(rule.strong_window, f"{where}, strong_window")
+    if rule.ttl is not None:
+        seconds(rule.ttl, f"{where}, ttl")
+    if rule.rate:
+        seconds(rule.rate.per, f"{where}, rate.per")
+        seconds(rule.rate.block, f"{where}, rate.block")
+    if rule.tier == "critical" and rule.consistency == "eventual":
+        raise refuse("is critical, so it cannot be read eventually")
+    if (rule.conflict == "priority") != bool(rule.priority):
+        raise refuse("needs `conflict: priority` and `priority:` together")
+    if rule.default is not UNSET:
+        if rule.tier != "degradable":
+            raise refuse("has a `default`, which only the tier `degradable` can use")
+        pack(rule.default)
+    if rule.schema is not None:
+        validator = _validator(rule.schema)
+        import jsonschema
+
+        try:
+            validator.check_schema(rule.schema)
+        except jsonschema.SchemaError as error:
+            raise refuse(f"has an invalid schema: {error.message}") from error
+
+
+def _validator(schema: dict[str, Any]) -> Any:
+    with needs("schema", "A rule with a schema"):
+        from jsonschema import Draft202012Validator
+        from referencing import Registry
+    # With an empty registry, no $ref is ever fetched.
+    return Draft202012Validator(schema, registry=Registry())
+
+
+def matches(text: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(text, pattern.replace("[", "[[]")) for pattern in patterns)
+
+
+def json_schema() -> dict[str, Any]:
+    schema = msgspec.json.schema(Policy)
+    # One name may stand for a list of one.
+    properties = schema["$defs"]["Rule"]["properties"]
+    for name in ("keys", "tags", "readers", "writers", "priority"):
+        properties[name]["anyOf"].append({"type": "string"})
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

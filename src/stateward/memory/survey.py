@@ -1,0 +1,169 @@
+"""Many facts at once: lists, histories and explanations, each with the gate's verdict."""
+
+from collections.abc import Iterable, Iterator
+
+from stateward.clock import as_datetime
+from stateward.errors import (
+    StateAccessDeniedError,
+    StateConsistencyError,
+    StateExpiredError,
+    StateNotFoundError,
+    StateSourceInvalidError,
+)
+from stateward.log.values import loads
+from stateward.memory.gate import Answers, Gate, HeldError
+from stateward.memory.index import Version
+from stateward.memory.lineage import Standing
+from stateward.memory.policy import Rule
+from stateward.memory.reads import expiry, governed, hand_over
+from stateward.memory.scope import scope_of
+from stateward.memory.types import AgentContext, Explanation, Finding, GovernedState, Status
+
+_STATUSES: dict[type[Exception], Status] = {
+    StateExpiredError: "expired",
+    StateSourceInvalidError: "invalid",
+    StateAccessDeniedError: "denied",
+    HeldError: "held",
+    StateConsistencyError: "unconfirmed",
+}
+
+
+class Survey:
+    """Reads strongly, once, when it is made."""
+
+    def __init__(self, gate: Gate, context: AgentContext) -> None:
+        gate.policy  # noqa: B018 - an invalid policy denies, also where nothing would match
+        gate.catch_up()
+        self._gate = gate
+        self._context = context
+        self._answers: Answers = {}
+        self._admitted: list[tuple[Version, Rule, Standing]] = []
+
+    def findings(
+        self, prefix: str = "", *, after: str = "", source: str | None = None, held: bool = False
+    ) -> Iterator[Finding]:
+        """The current facts in the order of their keys, withheld ones included, without values."""
+        return map(self.find, self._current(prefix, after, source, held))
+
+    def states(self, prefix: str, source: str | None, limit: int | None) -> list[GovernedState]:
+        states: list[GovernedState] = []
+        for version in self._current(prefix, "", source, False):
+            if len(states) == limit:
+                break
+            finding = self.find(version, taking=True)
+            if finding.status == "unconfirmed":  # Leaving it out would report an outage as absence.
+                raise StateConsistencyError(finding.reason)
+            if version.fact and finding.status == "released":
+                states.append(governed(version.fact, version.time))
+        self._hand_over()
+        return states
+
+    def history(self, key: str) -> list[Finding]:
+        """Oldest first. A version has its value only if the gate would release it today."""
+        findings = []
+        for version in self._past(key):
+            findings.append(finding := self.find(version, current=False, taking=True))
+            if version.fact and finding.status == "released":
+                finding.value = loads(version.fact.value)
+        self._hand_over()
+        return findings
+
+    def as_of(self, key: str, *, position: int | None, time: float | None) -> Version | None:
+        found = None
+        for version in self._past(key):
+            if (
+                version.position <= position
+                if position is not None
+                else version.time <= (time or 0)
+            ):
+                found = version
+        return None if found and found.fate == "deleted" else found
+
+    def explain(self, key: str) -> Explanation:
+        gate = self._gate
+        with gate.main.lock:
+            version = gate.index.current(key)
+        if version is None:
+            raise StateNotFoundError(f"There is no fact {key!r}.")
+        fact, lineage = self.find(version), []
+        pins = list(fact.derived_from)
+        seen = set(pins)
+        for pin in pins:
+            with gate.main.lock:
+                parent = gate.index.version(*pin)
+            if parent:
+                lineage.append(self.find(parent, current=False))
+                pins += [above for above in lineage[-1].derived_from if above not in seen]
+                seen.update(lineage[-1].derived_from)
+        rule = gate.rule_for(key, version)
+        return Explanation(fact=fact, lineage=lineage, rule=rule.name, tier=rule.tier)
+
+    def resting_on(self, source: str) -> list[Finding]:
+        """The current facts that a revocation of the source takes down, or took."""
+        index = self._gate.index
+        with self._gate.main.lock:
+            pins = index.resting_on(index.under(source))
+            versions = [index.current(key) for key in sorted({key for key, _ in pins})]
+        return [self.find(v) for v in versions if v and (v.key, v.generation) in pins]
+
+    def find(self, version: Version, *, current: bool = True, taking: bool = False) -> Finding:
+        finding = Finding(
+            key=version.key,
+            generation=version.generation,
+            status="released",
+            created_at=as_datetime(version.time),
+            position=version.position,
+            actor=version.actor,
+            run=version.run,
+        )
+        if fact := version.fact:
+            finding.source, finding.tags = fact.source, list(fact.tags)
+            finding.derived_from, finding.expires_at = list(fact.parents), expiry(fact)
+        if version.fate == "deleted":
+            finding.status = "deleted"
+            return finding
+        try:
+            self._judge(version, current, taking)
+        except tuple(_STATUSES) as error:
+            finding.status = next(s for kind, s in _STATUSES.items() if isinstance(error, kind))
+            finding.reason = str(error)
+        return finding
+
+    def _judge(self, version: Version, current: bool, taking: bool) -> None:
+        gate, key, scope = self._gate, version.key, scope_of(self._gate)
+        rule = gate.rule_for(key, version)
+        if not current:  # Today's rule for the key guards its past too.
+            with gate.main.lock:
+                newest = gate.index.current(key)
+            gate.rule_for(key, newest).admit("read", key, version.fact, self._context)
+        standing = gate.admit(version, rule, self._context)
+        if current and version.fact:
+            gate.require_undisputed(version.fact)
+        gate.confirm(key, standing.checks, None, self._answers, scope.edits if scope else None)
+        if taking:
+            if not self._admitted or self._admitted[-1][0].key != key:
+                gate.count(key, rule, self._context)
+            self._admitted.append((version, rule, standing))
+
+    def _hand_over(self) -> None:
+        hand_over(self._gate, self._admitted, self._context, self._gate.deadline())
+        self._admitted = []
+
+    def _past(self, key: str) -> list[Version]:
+        main = self._gate.main
+        with main.lock:
+            if len(main.fold.versions(key)) < main.fold.last_generation(key):
+                main.backfill()
+            past = main.fold.versions(key) + main.fold.deletions(key)
+        return sorted(past, key=lambda version: (version.generation, version.fate == "deleted"))
+
+    def _current(
+        self, prefix: str, after: str, source: str | None, held: bool
+    ) -> Iterable[Version]:
+        while True:
+            with self._gate.main.lock:
+                page = self._gate.index.page(prefix, after, source, held)
+            if not page:
+                return
+            yield from page
+            after = page[-1].key

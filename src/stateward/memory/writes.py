@@ -1,0 +1,153 @@
+"""Decides what a batch of writes becomes: generations, the policy, and who wins a key.
+
+A *change* is a `Fact` or a `Withdrawal` that has no generation yet. A parent whose generation is
+-n stands for the nth change of the same batch.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from stateward.clock import seconds
+from stateward.errors import StateAccessDeniedError, StateConflictError, StateNotFoundError
+from stateward.log.records import Fact, Pin, Withdrawal
+from stateward.log.values import loads
+from stateward.memory.gate import Gate
+from stateward.memory.policy import Rule
+from stateward.memory.types import AgentContext
+
+Change = Fact | Withdrawal
+Write = tuple[Change, AgentContext]
+
+
+class Batch:
+    """Its caller holds the stream's lock. If `add` raises, the batch is as it was."""
+
+    def __init__(self, gate: Gate, writes: Sequence[Write] = ()) -> None:
+        self._gate = gate
+        self._index = gate.index
+        self._sign = gate.signer()
+        self._counts: dict[int, int] = {}
+        self.writes: list[Write] = []
+        self.outcomes: list[Change] = []
+        """For each write, what the key holds after it. An outranked write changes nothing."""
+        self.changes: list[Change] = []
+        self.latest: dict[str, int] = {}
+        """For each key that it changes, the number of the last write that did."""
+        for change, context in writes:
+            self.add(change, context)
+
+    def add(self, change: Change, context: AgentContext) -> Change:
+        key, policy = change.key, self._gate.policy
+        generation, current = self._current(key)
+        if isinstance(change, Fact):
+            rule = policy.rule_for(key, change.tags)
+            rule.admit("write", key, current, context)
+        # The rule that covers the key now has its say too, or dropping a tag would escape it.
+        covering = policy.rule_for(key, current.tags if current else ())
+        if generation:
+            covering.admit("write", key, current, context)
+        if change.expected is not None and change.expected != generation:
+            raise _conflict(key, change.expected, generation)
+        outcome: Change
+        if isinstance(change, Fact):
+            outcome = self._fact(change, rule, covering if current else rule, current, generation)
+        elif generation:
+            outcome = replace(change, generation=generation)
+        else:
+            raise StateNotFoundError(f"There is no fact {key!r}.")
+        self.writes.append((change, context))
+        self.outcomes.append(outcome)
+        if outcome is not current:
+            self.changes.append(outcome)
+            self.latest[key] = len(self.writes)
+        return outcome
+
+    def staged(self, key: str) -> Change | None:
+        return self.outcomes[self.latest[key] - 1] if key in self.latest else None
+
+    def pin(self, pin: Pin) -> Pin:
+        return pin if pin[1] > 0 else (pin[0], self.outcomes[-pin[1] - 1].generation)
+
+    def require_standing(self, change: Fact) -> None:
+        """Parents in this batch were checked when they were added."""
+        outside = replace(change, parents=tuple(p for p in change.parents if p[1] > 0))
+        standing = self._gate.lineage.of_fact(replace(outside, expires_at=None))
+        standing.require(f"{change.key!r} cannot be written", self._gate.log.clock.now())
+
+    def _current(self, key: str) -> tuple[int, Fact | None]:
+        if staged := self.staged(key):
+            return (staged.generation, staged) if isinstance(staged, Fact) else (0, None)
+        version = self._index.current(key)
+        return (version.generation, version.fact) if version else (0, None)
+
+    def _fact(
+        self, change: Fact, rule: Rule, covering: Rule, current: Fact | None, generation: int
+    ) -> Fact:
+        key = change.key
+        self.require_standing(change)
+        if rule.schema is not None:
+            rule.check_value(key, loads(change.value))
+        rivals = self._rivals(change, covering, current)
+        outranked = any(covering.rank(r.source) < covering.rank(change.source) for r in rivals)
+        if current and outranked:
+            return current
+        self._check_quota(change, rule, new=not generation or covering is not rule)
+        expiries = [] if change.expires_at is None else [change.expires_at]
+        if rule.ttl is not None:
+            expiries.append(self._gate.log.clock.now() + seconds(rule.ttl))
+        staged = self.staged(key)
+        disputed = [r for r in rivals if loads(r.value) != loads(change.value)]
+        fact = replace(
+            change,
+            generation=(staged.generation if staged else self._index.last_generation(key)) + 1,
+            expires_at=min(expiries, default=None),
+            parents=tuple(dict.fromkeys(map(self.pin, change.parents))),
+            contests=tuple(r.generation for r in disputed) if covering.conflict == "hold" else (),
+            signature="",
+        )
+        return self._sign(fact)
+
+    def _rivals(self, change: Fact, rule: Rule, current: Fact | None) -> list[Fact]:
+        """What other sources say of the key, as far as it still stands."""
+        if rule.conflict == "newest" or not current:
+            return []
+        if change.key in self.latest:
+            rivals = [*self._gate.rivals(change.key, current.contests), current]
+        else:
+            rivals = self._gate.rivals(change.key, (*current.contests, current.generation))
+        return [rival for rival in rivals if rival.source != change.source]
+
+    def _check_quota(self, change: Fact, rule: Rule, *, new: bool) -> None:
+        if not (quota := rule.quota):
+            return
+        subject = f"{change.key!r} cannot be written: the rule {rule.name!r} allows"
+        if quota.max_bytes is not None and len(change.value) > quota.max_bytes:
+            raise StateAccessDeniedError(
+                f"{subject} {quota.max_bytes:,} bytes, and the value has {len(change.value):,}."
+            )
+        if quota.max_keys is None or not new:
+            return
+        if id(rule) not in self._counts:
+            prefix = min(rule.keys or [""]).replace("?", "*").partition("*")[0]
+            if not all(pattern.startswith(prefix) for pattern in rule.keys or ()):
+                prefix = ""
+            self._counts[id(rule)] = sum(
+                self._gate.rule_for(version.key, version) is rule
+                for version in self._index.scan(prefix)
+                if version.fact
+            )
+        if self._counts[id(rule)] >= quota.max_keys:
+            raise StateAccessDeniedError(
+                f"{subject} {quota.max_keys:,} keys, and has them. Delete some, or raise its quota."
+            )
+        self._counts[id(rule)] += 1
+
+
+def _conflict(key: str, expected: int, found: int) -> StateConflictError:
+    wanted = f"be at generation {expected}" if expected else "not exist"
+    actual = f"is at generation {found}" if found else "does not exist"
+    return StateConflictError(
+        f"{key!r} was expected to {wanted}, but {actual}. Nothing was written. Read it again, and "
+        "redo the change on what it holds now."
+    )
