@@ -1,0 +1,1 @@
+"""Runs: steps that replay, effects that never blindly repeat, checkpoints and approvals."""

@@ -1,0 +1,1 @@
+"""What a read-only job asks for, and the trusted job that checks and applies it."""

@@ -1,0 +1,119 @@
+"""Checkpoints: each stores only its change from the one before."""
+
+import os
+import threading
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from stateward.errors import StateIntegrityError
+from stateward.log.delta import clone, diff, patch
+from stateward.log.records import Checkpoint, Pin
+from stateward.log.values import encode
+from stateward.runs.fold import RunFold
+from stateward.runs.steps import Steps
+
+
+class Position(Struct):
+    """A checkpoint and all those under it, added up."""
+
+    id: str = ""
+    tree: Any = None
+    """`[value, managed fields]`. Nobody outside this module holds any part of it."""
+    counters: dict[str, int] = field(default_factory=dict)
+    relied: dict[Pin, int] = field(default_factory=dict)
+    """For each fact, the first checkpoint that depends on it."""
+
+    def advance(self, checkpoint: Checkpoint, delta: Any) -> None:
+        self.id, self.tree = checkpoint.id, patch(self.tree, delta)
+        if type(self.tree) is not list or len(self.tree) != 2 or type(self.tree[1]) is not dict:
+            raise StateIntegrityError(f"Checkpoint {checkpoint.number} is malformed.")
+        self.counters.update(checkpoint.counters)
+        for pin in checkpoint.relied:
+            self.relied.setdefault(pin, checkpoint.number)
+
+    def whole(self, number: int) -> Checkpoint:
+        """The same checkpoint, needing no base."""
+        delta = encode(diff(None, self.tree, -1), limited=False)
+        return Checkpoint(self.id, number, delta, "", (*self.counters.items(),), (*self.relied,))
+
+
+def materialise(fold: RunFold, number: int) -> Position:
+    chain = [fold.checkpoints[number].payload]
+    while chain[-1].base:
+        under = fold.checkpoints.get(chain[-1].number - 1)
+        if not under or under.payload.id != chain[-1].base:
+            raise StateIntegrityError(f"The base of checkpoint {chain[-1].number} is missing.")
+        chain.append(under.payload)
+    position = Position()
+    for checkpoint in reversed(chain):
+        position.advance(checkpoint, msgspec.json.decode(checkpoint.delta))
+    return position
+
+
+class Checkpoints:
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._attempt = steps.attempt
+        self._number = 0
+        self._position = Position()
+        self._given = 0
+        self._lock = threading.Lock()
+
+    def save(self, value: Any, managed: dict[str, Any], critical: bool) -> None:
+        body = self._steps.body
+        with self._lock:
+            number, newest = self._number + 1, self._attempt.fold.newest_checkpoint()
+            if not newest or number > newest.number:
+                base = self._at(newest) if newest and newest.number == self._number else Position()
+                # The value is diffed apart, so that an error names its path and not the wrapper's.
+                old = base.tree or [None, None]
+                parts = [diff(old[0], value), diff(old[1], managed)]
+                delta: list[Any] = ["list", [["edit", at, part] for at, part in enumerate(parts)]]
+                if not base.id:
+                    delta = ["set", [part[1] if part[0] == "set" else None for part in parts]]
+                names = body.touched if base.id else body.counters
+                counters = tuple((name, body.counters[name]) for name in list(names))
+                given = list(self._steps.reliance.given)[self._given if base.id else 0 :]
+                relied = tuple(pin for pin in given if pin not in base.relied)
+                checkpoint = Checkpoint(
+                    os.urandom(8).hex(), number, encode(delta), base.id, counters, relied
+                )
+                self._attempt.record(self._attempt.make(checkpoint), critical=critical)
+                base.advance(checkpoint, delta)
+                self._position, self._given = base, len(self._steps.reliance.given)
+                body.touched.clear()
+            self._number = number
+
+    def restore(self) -> tuple[Any, dict[str, Any]] | None:
+        steps = self._steps
+        with self._lock:
+            if not (newest := self._attempt.fold.newest_checkpoint()):
+                return None
+            position = self._at(newest)
+            if pointers := self._pointers(position):
+                steps.require_standing(pointers, strong=False)
+                for pin, pointer in pointers.items():
+                    steps.reliance.given.setdefault(pin, pointer)
+            steps.body.counters, self._number = dict(position.counters), newest.number
+            steps.body.touched.clear()
+            value, managed = clone(position.tree)
+            return value, managed
+
+    def _at(self, checkpoint: Checkpoint) -> Position:
+        if self._position.id != checkpoint.id:
+            self._position = materialise(self._attempt.fold, checkpoint.number)
+        return self._position
+
+    def _pointers(self, position: Position) -> dict[Pin, str]:
+        """Where to redo from if a fact has fallen: the step that read it, if a step did."""
+        pointers = {
+            pin: f"checkpoint:{number - 1}"
+            if number - 1 in self._attempt.fold.checkpoints
+            else "start"
+            for pin, number in position.relied.items()
+        }
+        for step, record in reversed(self._attempt.fold.results.items()) if pointers else ():
+            pointers.update((pin, step) for pin in record.payload.relied if pin in pointers)
+        return pointers

@@ -1,0 +1,143 @@
+"""The fold of a run's stream: all that a replay needs.
+
+A step's id is its name and its occurrence, as in `fetch#2`. That of a step inside another is
+`outer#1/inner#1`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from stateward.log import records as kinds
+from stateward.log.fold import Fold, Keep
+from stateward.log.records import Record
+
+NOT_DONE = "the effect said that it was not done"
+
+_HOLD_VALUES = (kinds.Result, kinds.Checkpoint, kinds.Attachment, kinds.Proposal)
+
+
+class RunFold(Fold):
+    def reset(self) -> None:
+        super().reset()
+        self.attempt: Record[kinds.Attempt] | None = None
+        self.results: dict[str, Record[kinds.Result]] = {}
+        self.intents: dict[str, Record[kinds.Intent]] = {}
+        """Effects that began and have no result: they are running, or in doubt."""
+        self.proposals: dict[str, Record[kinds.Proposal]] = {}
+        self.approvals: dict[str, Record[kinds.Approval]] = {}
+        self.progress: dict[str, Record[kinds.Event]] = {}
+        """The last that each unfinished step has said of itself."""
+        self.checkpoints: dict[int, Record[kinds.Checkpoint]] = {}
+        self.attachments: dict[str, Record[kinds.Attachment]] = {}
+        self.declined: dict[str, Record[kinds.Forget]] = {}
+        self.traces: list[Record[kinds.Forget]] = []
+        self.order: dict[str, int] = {}
+        """By salt, each record's place in the run."""
+        self._early: set[str] = set()
+        self._last_checkpoint = -1
+
+    @property
+    def epoch(self) -> int:
+        return self.attempt.payload.epoch if self.attempt else 0
+
+    def newest_checkpoint(self) -> kinds.Checkpoint | None:
+        record = self.checkpoints.get(self._last_checkpoint)
+        return record.payload if record else None
+
+    def anticipate(self, record: Record[Any]) -> None:
+        """Applies a record that will be committed later."""
+        self.apply(record)
+        self._early.add(record.salt)
+
+    def committed(self, record: Record[Any]) -> bool:
+        return record.salt in self.order and record.salt not in self._early
+
+    def apply(self, record: Record[Any]) -> None:
+        if record.salt in self.order:
+            self._early.discard(record.salt)
+            return
+        self.order[record.salt] = len(self.order)
+        step, payload = record.step, record.payload
+        match payload:
+            case kinds.Result():
+                self.results[step] = record
+                self.intents.pop(step, None)
+                self.progress.pop(step, None)
+            case kinds.Checkpoint():
+                self.checkpoints[payload.number] = record
+                self._last_checkpoint = max(self._last_checkpoint, payload.number)
+            case kinds.Intent():
+                self.declined.pop(step, None)
+                self.intents[step] = record
+            case kinds.Attempt() if payload.epoch > self.epoch:
+                self.attempt = record
+            case kinds.Proposal():
+                self.proposals[step] = record
+            case kinds.Approval():
+                self.approvals[step] = record
+            case kinds.Attachment():
+                self.attachments[payload.ref] = record
+            case kinds.Event("progress"):
+                self.progress[step] = record
+            case kinds.Forget():
+                self._forget(record)
+            case _:
+                super().apply(record)
+
+    def _forget(self, record: Record[kinds.Forget]) -> None:
+        forget = record.payload
+        for step in forget.steps:
+            for table in self._by_step():
+                table.pop(step, None)
+        if forget.reason == NOT_DONE:
+            self.declined[record.step] = record
+        for number in forget.checkpoints:
+            self.checkpoints.pop(number, None)
+        if forget.checkpoints:
+            self._last_checkpoint = max(self.checkpoints, default=-1)
+        for ref in forget.attachments:
+            self.attachments.pop(ref, None)
+        if forget.touched:
+            self.traces.append(record)
+
+    def _by_step(self) -> list[dict[str, Record[Any]]]:
+        tables = (self.results, self.intents, self.proposals, self.approvals, self.progress)
+        return [*tables, self.declined]
+
+    def judge(self) -> Callable[[Record[Any]], Keep]:
+        tables: list[dict[Any, Record[Any]]] = [
+            *self._by_step(),
+            self.checkpoints,
+            self.attachments,
+        ]
+        live = {record.salt for table in tables for record in table.values()}
+        live.update(record.salt for record in (*self.traces, self.attempt) if record)
+        asked = set(self.approvals)
+
+        def keep(record: Record[Any]) -> Keep:
+            if record.salt in live:
+                return "live"
+            if isinstance(record.payload, kinds.Approval):
+                return "history" if record.step in asked else "drop"
+            return "drop" if isinstance(record.payload, _HOLD_VALUES) else "history"
+
+        return keep
+
+    def blobs(self) -> set[str]:
+        return {r.payload.blob.name for r in self.attachments.values() if r.payload.blob}
+
+    def unperformed(self) -> list[Record[kinds.Proposal]]:
+        return [record for step, record in self.proposals.items() if step not in self.results]
+
+    def waiting(self) -> list[Record[kinds.Approval]]:
+        return [record for record in self.approvals.values() if not record.payload.answer]
+
+    def touched(self) -> tuple[kinds.Pin, ...]:
+        """Every fact whose value may be somewhere in the run."""
+        results = [record.payload for record in self.results.values()]
+        groups = [
+            *(pins for result in results for pins in (result.relied, result.wrote)),
+            *(record.payload.relied for record in self.checkpoints.values()),
+            *(record.payload.touched for record in self.traces),
+        ]
+        return tuple(dict.fromkeys(pin for pins in groups for pin in pins))

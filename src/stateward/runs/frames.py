@@ -1,0 +1,163 @@
+"""Where code is running: in a run's own body, or in one of its steps.
+
+A frame hands out step ids, and hears from memory what was released and written inside it.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+from msgspec.structs import replace
+
+from stateward.errors import InvalidInputError, StatewardError
+from stateward.log.records import Event, Fact, Pin
+from stateward.log.values import NULL, dumps
+from stateward.memory.gate import Gate
+from stateward.memory.scope import current
+from stateward.memory.writes import Batch, Change, Write
+from stateward.runs.attempt import Attempt
+
+_MOST_WATCHED = 256
+
+
+class Reliance:
+    """The facts that a run was given, in this attempt or in the steps that it replayed."""
+
+    def __init__(self, attempt: Attempt, *, taints_all: bool) -> None:
+        self.taints_all = taints_all
+        """Whatever the run writes derives from all of them, not only from its step's."""
+        self.given: dict[Pin, str] = {}
+        """For each fact, the first step that was given it."""
+        self.edits: dict[str, set[str]] = {}
+        self._gate = attempt.gate
+        self._files: dict[str, None] = {}
+        for record in attempt.fold.results.values():
+            self.accept(record.payload.edits)
+
+    def accept(self, edits: Iterable[tuple[str, str]]) -> None:
+        for source, version in edits:
+            self.edits.setdefault(source, set()).add(version)
+
+    def watch(self, sources: Iterable[str]) -> list[str]:
+        files = [source for source in sources if source.startswith("file:")]
+        self._files.update(dict.fromkeys(files))
+        return files
+
+    def stamps(self) -> dict[str, Any]:
+        """A file that changes while a step runs counts as edited by the run."""
+        return {s: _stamp(s) for s in list(islice(reversed(self._files), _MOST_WATCHED))}
+
+    def edited_since(self, stamps: dict[str, Any]) -> tuple[tuple[str, str], ...]:
+        changed = [source for source, stamp in stamps.items() if _stamp(source) != stamp]
+        edits = tuple((s, self._gate.ask(s, self._gate.deadline()) or "") for s in changed)
+        self.accept(edits)
+        return edits
+
+
+def _stamp(source: str) -> Any:
+    try:
+        status = os.stat(source.removeprefix("file:"))
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Frame:
+    def __init__(
+        self,
+        attempt: Attempt,
+        reliance: Reliance,
+        write_as_step: Callable[["Frame", Sequence[Write]], list[Change]],
+        step: str = "",
+        parent: "Frame | None" = None,
+    ) -> None:
+        self.attempt = attempt
+        self.reliance = reliance
+        self.step = step
+        self.parent = parent
+        self.gate: Gate = attempt.gate
+        self.run_id = attempt.name
+        self.edits = reliance.edits
+        self.batch: Batch | None = None
+        self.pins: dict[Pin, None] = {}
+        self.stamps = reliance.stamps() if step else {}
+        self.usage = NULL
+        self.tool = False
+        self.over = False
+        self.counters: dict[str, int] = {}
+        self.touched: set[str] = set()
+        self._failed: dict[tuple[str, str], list[str]] = {}
+        self._write_as_step = write_as_step
+        self._lock = threading.Lock()
+
+    def child(self, step: str) -> "Frame":
+        return Frame(self.attempt, self.reliance, self._write_as_step, step, self)
+
+    def allocate(self, name: str, arguments: str = "") -> str:
+        """A call that failed and is made again keeps its id: a replay will not see the failure."""
+        with self._lock:
+            if self._failed and (failed := self._failed.get((name, arguments))):
+                return failed.pop(0)
+            count = self.counters[name] = self.counters.get(name, 0) + 1
+            self.touched.add(name)
+        return f"{self.step}/{name}#{count}" if self.step else f"{name}#{count}"
+
+    def failed(self, name: str, arguments: str, step: str) -> None:
+        with self._lock:
+            self._failed.setdefault((name, arguments), []).append(step)
+
+    def released(self, pin: Pin, sources: Sequence[str]) -> None:
+        self.pins[pin] = None
+        if pin[1] > 0:
+            self.rely([pin], self.step)
+        for source in self.reliance.watch(sources):
+            self.stamps.setdefault(source, _stamp(source))
+
+    def rely(self, pins: Sequence[Pin], step: str) -> None:
+        frame: Frame | None = self
+        while frame and frame.step:
+            frame.pins.update(dict.fromkeys(pins))
+            step, frame = frame.step, frame.parent
+        for pin in pins:
+            self.reliance.given.setdefault(pin, step)
+
+    def refused(self, key: str, error: StatewardError) -> None:
+        event = Event("refused", dumps({"key": key, "reason": str(error)}))
+        self.attempt.mention(self.attempt.make(event, self.step))
+
+    def write(self, writes: Sequence[Write]) -> list[Change]:
+        if self.over:
+            raise InvalidInputError(f"The step {self.step!r} is over, and can write no more.")
+        if not self.step:
+            return self._write_as_step(self, writes)
+        with self.gate.main.lock:
+            batch = self.batch = self.batch or Batch(self.gate)
+            before = batch.writes[:] if len(writes) > 1 else None
+            try:
+                return [batch.add(*write) for write in self.derived(writes)]
+            except StatewardError:
+                if before is not None:
+                    self.batch = Batch(self.gate, before)
+                raise
+
+    def derived(self, writes: Sequence[Write]) -> list[Write]:
+        parents = list(self.reliance.given) if self.reliance.taints_all else []
+        frame: Frame | None = self
+        while frame and frame.step:
+            parents += [pin for pin in frame.pins if frame is self or pin[1] > 0]
+            frame = frame.parent
+        return [
+            (replace(change, parents=(*change.parents, *parents)), context)
+            if isinstance(change, Fact)
+            else (change, context)
+            for change, context in writes
+        ]
+
+
+def annotate(*, usage: dict[str, Any] | None = None, tool: bool = False) -> None:
+    """Says of the running step what it used (a model's tokens), or that it is a tool's call."""
+    if isinstance(frame := current.get(), Frame):
+        frame.usage = dumps(usage) if usage else frame.usage
+        frame.tool = frame.tool or tool

@@ -1,0 +1,90 @@
+"""Fields of a user's object that checkpoints save, and `restore` brings back."""
+
+import re
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from stateward.errors import InvalidInputError, StateExpiredError, StateSourceInvalidError
+from stateward.log.values import dumps, rebuild
+from stateward.memory.client import GovernedStateClient
+from stateward.runs.advice import Advice
+
+
+class Managed(Struct, frozen=True):
+    """Marks a field: `total: Annotated[int, Managed()]`.
+
+    With a `key`, the field is a fact, and comes back only through the gate. With a `source` too,
+    a checkpoint writes the fact when the field has changed. Both may name the object's attributes,
+    as in `order:{id}:risk`.
+    """
+
+    key: str = ""
+    source: str = ""
+
+
+class ManagedObjects:
+    def __init__(self, memory: GovernedStateClient, advice: Advice) -> None:
+        self._memory = memory
+        self._advice = advice
+        self._objects: dict[str, Any] = {}
+        self._written: dict[str, bytes] = {}
+
+    def add(self, target: Any, name: str) -> None:
+        if name in self._objects or not list(_fields(target)):
+            problem = "is managed already" if name in self._objects else "has no Managed field"
+            raise InvalidInputError(f"{name!r} {problem}.")
+        self._objects[name] = target
+
+    def collect(self) -> dict[str, Any]:
+        """The plain fields. A fact's value stays out of checkpoints; only its key is noted."""
+        saved: dict[str, Any] = {}
+        for name, target in self._objects.items():
+            fields = saved[name] = {}
+            for field, _, mark in _fields(target):
+                value = getattr(target, field, None)
+                if not mark.key:
+                    fields[field] = value
+                elif value is not None:
+                    key = fields[field] = _fill(mark.key, target)
+                    if mark.source and self._written.get(key) != bytes(dumps(value)):
+                        self._memory.put(key, value, source=_fill(mark.source, target))
+                        self._written[key] = bytes(dumps(value))
+        return saved
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Sets all of the fields or, if a fact is withheld, none."""
+        settings = []
+        for name, target in self._objects.items():
+            for field, kind, mark in _fields(target):
+                if field in saved.get(name, ()):
+                    value = saved[name][field]
+                    value = self._release(name, field, value) if mark.key else value
+                    settings.append((target, field, value and rebuild(value, kind)))
+        for target, field, value in settings:
+            setattr(target, field, value)
+
+    def _release(self, name: str, field: str, key: str) -> Any:
+        try:
+            value = self._memory.release_state_for_use(key).value
+        except (StateSourceInvalidError, StateExpiredError) as error:
+            what = f"{name}.{field} cannot be restored. {error}"
+            raise self._advice.redo("fact_fallen", what, "start") from error
+        self._written[key] = bytes(dumps(value))
+        return value
+
+
+def _fields(target: Any) -> Iterator[tuple[str, Any, Managed]]:
+    for field, hint in typing.get_type_hints(type(target), include_extras=True).items():
+        for mark in getattr(hint, "__metadata__", ()):
+            if mark is Managed or isinstance(mark, Managed):
+                yield field, hint.__origin__, mark if isinstance(mark, Managed) else Managed()
+
+
+def _fill(template: str, target: Any) -> str:
+    try:
+        return re.sub(r"\{(\w+)\}", lambda match: str(getattr(target, match[1])), template)
+    except AttributeError as error:
+        raise InvalidInputError(f"{template!r} cannot be filled in: {error}.") from error

@@ -1,0 +1,238 @@
+"""All of a store's runs: opening one, listing them, and what people settle from outside."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from stateward import telemetry
+from stateward.clock import timestamp
+from stateward.errors import InvalidInputError, StateConflictError, StateNotFoundError
+from stateward.log.records import Approval, Forget, Record, Result
+from stateward.log.values import check_name, dumps
+from stateward.memory.client import GovernedStateClient
+from stateward.memory.gate import Gate
+from stateward.memory.index import RunRow
+from stateward.redact import storable
+from stateward.runs import approvals, rewind
+from stateward.runs.advice import Advice
+from stateward.runs.attempt import Attempt, require_runnable
+from stateward.runs.kinds import EffectKind
+from stateward.runs.retention import ENDED
+from stateward.runs.steps import Steps
+
+
+class Opening(Struct, kw_only=True):
+    """How to open a run. Exactly one of `name` and `series` is given."""
+
+    name: str | None = None
+    series: str | None = None
+    resume_from: str | None = None
+    deadline: float | None = None
+    lineage: Literal["step", "run"] = "step"
+    args: Sequence[str] = ()
+    command: Callable[[str], str] | None = None
+    """Given the run's id, the command line that continues it."""
+    join: bool = False
+    """Carry on the job's attempt rather than begin one: for a run made of many processes."""
+    finish: bool = True
+    """False leaves the run open at a normal exit."""
+
+
+class Runs:
+    def __init__(
+        self,
+        gate: Gate,
+        memory: GovernedStateClient,
+        kinds: Callable[[str], EffectKind],
+        interval: float = 0,
+        resume_from: str = "",
+        archive: "Callable[[], AbstractContextManager[Runs]] | None" = None,
+    ) -> None:
+        self.gate = gate
+        self.memory = memory
+        self.kinds = kinds
+        self.options = ""
+        """What a suggested command needs in order to reach this store."""
+        self._interval = interval
+        self._resume_from = resume_from
+        self._archive = archive
+
+    def begin(self, opening: Opening) -> Steps:
+        if (opening.name is None) == (opening.series is None):
+            raise InvalidInputError(
+                "Name either a run or a series, as in --run ID or --series NAME."
+            )
+        self.gate.catch_up()
+        name = self.name_for(opening.name, opening.series)
+        attempt = Attempt(self.gate, name, interval=self._interval)
+        attempt.series = opening.series or ""
+        attempt.command = storable(opening.command(name)) if opening.command else ""
+        found = attempt.found
+        if found:
+            require_runnable(name, found.state)
+        else:
+            telemetry.logger("runs").info("Nothing is saved for the run %r. Starting it.", name)
+        rewinding = self._rewinding(attempt, opening.resume_from)
+        if rewinding:
+            rewinding()  # A wrong pointer is refused before any running attempt is fenced.
+            attempt.take_over()
+            attempt.commit(rewinding)
+        elif not (found and found.state.status == "finished") and not (
+            opening.join and attempt.join()
+        ):
+            attempt.take_over()
+        deadline = opening.deadline
+        if deadline is None and (written := os.environ.get("STATEWARD_DEADLINE")):
+            deadline = timestamp(written, "STATEWARD_DEADLINE")
+        return self.steps(attempt, deadline, opening.lineage == "run")
+
+    def steps(self, attempt: Attempt, deadline: float | None = None, taints: bool = False) -> Steps:
+        return Steps(attempt, self.advice(attempt), deadline, taints)
+
+    def advice(self, attempt: Attempt) -> Advice:
+        command = attempt.command or (attempt.found.state.command if attempt.found else "")
+        return Advice(attempt.name, self.options, command)
+
+    def name_for(self, name: str | None, series: str | None, *, new: bool = True) -> str:
+        """A series stands for its unfinished run, or else a new one; without `new`, its newest."""
+        if series is None:
+            return check_name(name, "run id")
+        with self.gate.main.lock:
+            index = self.gate.index
+            newest = index.newest_of(check_name(series, "series"))
+            if newest and not (new and newest.state.status in ENDED):
+                return newest.name
+            if not new:
+                raise StateNotFoundError(f"There is no series {series!r}.")
+            last = newest.name.rpartition("-")[2] if newest else ""
+            number = int(last) + 1 if last.isdecimal() else 1
+            while index.run(f"{series}-{number}"):
+                number += 1
+        return check_name(f"{series}-{number}", "run id")
+
+    def _rewinding(
+        self, attempt: Attempt, asked: str | None
+    ) -> Callable[[], list[Record[Any]]] | None:
+        pointer = (asked or os.environ.get("STATEWARD_RESUME_FROM") or self._resume_from).strip()
+        if pointer.lower() in ("", "latest"):
+            return None
+        if origin := rewind.parse_seed(pointer):
+            if attempt.fold.checkpoints or attempt.fold.results:
+                return None  # It was seeded by its first attempt.
+            records = self._seed(attempt, *origin)
+            return lambda: records
+        if not asked and not attempt.fold.results:
+            return None  # A setting applies to every run, new ones too.
+        return lambda: rewind.redo(attempt, pointer, str(attempt.log.actor))
+
+    def _seed(self, attempt: Attempt, other: str, number: int | None) -> list[Record[Any]]:
+        try:
+            return rewind.seed(attempt, self.read(other), number)
+        except StateNotFoundError:
+            if not self._archive:
+                raise
+        with self._archive() as archive:
+            return rewind.seed(attempt, archive.read(other), number)
+
+    def finished(self, attempt: Attempt) -> None:
+        """Copies the run to the archive, if there is one."""
+        if not self._archive or attempt.log.journal:
+            return
+        keep = attempt.fold.judge()
+        with self._archive() as archive:
+            archive.gate.catch_up()
+            copy = Attempt(archive.gate, attempt.name)
+            copy.series, copy.command = attempt.series, attempt.command
+            copy.take_over(upkeep=True)
+            for ref, record in attempt.fold.attachments.items():
+                if ref not in copy.fold.attachments:
+                    copy.attach(attempt.fetch(ref), record.step, ref)
+            for commit in attempt.stream.history():
+                for record in commit.records:
+                    if record.kind not in ("attempt", "attachment") and keep(record) == "live":
+                        copy.mention(record)
+            copy.close("finished")
+
+    # From outside.
+
+    def rows(
+        self, *, status: str = "", series: str = "", limit: int = -1, offset: int = 0
+    ) -> list[RunRow]:
+        self.gate.catch_up()
+        with self.gate.main.lock:
+            return self.gate.index.runs(status=status, series=series, limit=limit, offset=offset)
+
+    def read(self, name: str) -> Attempt:
+        """The run as it stands, without touching it."""
+        self.gate.catch_up()
+        with self.gate.main.lock:
+            known = self.gate.index.run(check_name(name, "run id"))
+        if not known:
+            raise StateNotFoundError(f"There is no run {name!r}. `stateward runs` lists them.")
+        return Attempt(self.gate, name)
+
+    def resolve(
+        self, name: str, step: str = "", *, done: bool, result: Any = None, by: str = ""
+    ) -> str:
+        """Settles an effect on a person's word, and returns its step."""
+        attempt, by = self._for_operator(name, by, "Settling an effect")
+        fold, value = attempt.fold, dumps(result)
+
+        def decide() -> Sequence[Record[Any]]:
+            finished = [s for s, r in fold.results.items() if r.payload.effect]
+            doubted = [s for s in fold.intents if s.rpartition("#")[0] == step or not step]
+            if len(doubted) > 1:
+                raise InvalidInputError(
+                    f"Several effects are in doubt. Choose with --step: {doubted}"
+                )
+            if not doubted and not step:
+                raise StateNotFoundError(f"The run {name!r} has no effect in doubt.")
+            target = (
+                doubted[0]
+                if doubted
+                else rewind.find_step(attempt, step, [*finished, *fold.intents])
+            )
+            earlier = fold.results.get(target)
+            if earlier and not earlier.payload.erased and (done or step != target):
+                raise StateConflictError(
+                    f"{target!r} is not in doubt: it was done. To have it performed anew, name it "
+                    f"in full, with --step {target!r} --not-done."
+                )
+            if not done:
+                return [attempt.make(Forget("not done", (target,), by=by), target)]
+            arguments = (
+                earlier.payload.arguments if earlier else fold.intents[target].payload.arguments
+            )
+            settled = Result(arguments, value, attempt.log.clock.now(), effect=True, settled_by=by)
+            return [attempt.make(settled, target, "tool_output")]
+
+        commit = attempt.stream.append(decide)
+        assert commit
+        return commit.records[0].step
+
+    def answer(
+        self, name: str, request: str = "", *, approved: bool, by: str = "", comment: str = ""
+    ) -> Record[Approval]:
+        attempt, by = self._for_operator(name, by, "An answer to an approval")
+        return approvals.answer(attempt, request, approved, by, storable(comment))
+
+    def redo(self, name: str, pointer: str, *, by: str = "") -> None:
+        attempt, by = self.read(name), storable(by or str(self.gate.log.actor))
+        rewind.redo(attempt, pointer, by)
+        attempt.take_over()
+        attempt.commit(lambda: rewind.redo(attempt, pointer, by))
+        message = f"The run {name!r} will work again from {pointer!r}."
+        attempt.close("paused", "redo", message, self.advice(attempt).resume())
+
+    def abandon(self, name: str, *, by: str = "") -> None:
+        """Ends a run for good, so that its series can start a new one."""
+        attempt, by = self._for_operator(name, by, "Abandoning a run")
+        attempt.take_over(upkeep=True)
+        attempt.close("abandoned", "abandoned", f"Abandoned by {by}.")
+
+    def _for_operator(self, name: str, by: str, what: str) -> tuple[Attempt, str]:
+        self.gate.log.require_writable(what)
+        return self.read(name), storable(by or str(self.gate.log.actor))

@@ -1,0 +1,99 @@
+"""What `gc` and erasure take out of a run, before compaction drops it from the store."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from stateward.log.records import Checkpoint, Forget, Pin, Proposal, Record, Result
+from stateward.log.values import NULL
+from stateward.runs.attempt import Attempt
+from stateward.runs.checkpoints import materialise
+from stateward.runs.rewind import checkpoints_over
+
+ENDED = ("finished", "abandoned")
+
+
+def thin(attempt: Attempt, keep: int) -> None:
+    """Keeps the last checkpoints and, of an ended run, the last results and every effect."""
+    fold = attempt.fold
+
+    def old_steps() -> list[str]:
+        return [step for step, r in list(fold.results.items())[:-keep] if not r.payload.effect]
+
+    def old_checkpoints() -> list[Record[Any]]:
+        numbers = sorted(fold.checkpoints)
+        if len(numbers) <= keep:
+            return []
+        whole = materialise(fold, numbers[-keep]).whole(numbers[-keep])
+        forget = Forget("retention", checkpoints=tuple(numbers[:-keep]))
+        return [attempt.make(whole), attempt.make(forget)]
+
+    def old_results() -> list[Record[Any]]:
+        steps, attached = tuple(old_steps()), tuple(fold.attachments)
+        return [attempt.make(Forget("retention", steps, (), "", attached, fold.touched()))]
+
+    attempt.stream.append(old_checkpoints)
+    if attempt.found and attempt.found.state.status in ENDED and old_steps():
+        ended = attempt.found.state
+        attempt.take_over(upkeep=True)
+        # The id is refused before a step is dropped, or a replay could run that step again.
+        attempt.mark(lambda s: replace(s, thinned=s.status in ENDED and s.head == ended.head))
+        if (row := attempt.row()) and row.state.thinned:
+            attempt.commit(old_results)
+
+
+def depends_on(records: Iterable[Record[Any]], pins: Collection[Pin]) -> bool:
+    return any(pin in pins for record in records for pin in _pins(record.payload))
+
+
+def erase(attempt: Attempt, key: str, pins: Collection[Pin]) -> list[Record[Any]]:
+    """A value can pass from one step to the next unseen, so all after the first that had it goes.
+
+    Each result leaves a marker, at which a replay pauses.
+    """
+    fold = attempt.fold
+    work: list[Record[Any]] = [*fold.results.values(), *fold.proposals.values()]
+    holders = [r for r in (*work, *fold.checkpoints.values()) if depends_on([r], pins)]
+    first = min((fold.order[record.salt] for record in holders), default=len(fold.order))
+    # Facts read between steps are known only to the checkpoint that follows.
+    if depends_on(fold.traces, pins) or any(
+        isinstance(r.payload, Checkpoint) and not depends_on(work, pins) for r in holders
+    ):
+        first = 0
+
+    def later(records: Iterable[Record[Any]]) -> list[Record[Any]]:
+        return [record for record in records if fold.order[record.salt] >= first]
+
+    results = [record for record in later(fold.results.values()) if not record.payload.erased]
+    steps = [
+        r.step for r in (*results, *later([*fold.proposals.values(), *fold.approvals.values()]))
+    ]
+    numbers = [r.payload.number for r in later(fold.checkpoints.values())]
+    numbers += checkpoints_over(fold, steps)
+    forget = Forget(
+        "erasure",
+        tuple(step for step in (*steps, *fold.progress) if step not in fold.intents),
+        tuple(number for number in fold.checkpoints if numbers and number >= min(numbers)),
+        attachments=tuple(
+            ref for ref, r in fold.attachments.items() if later([r]) or r.step in set(steps)
+        ),
+    )
+    markers = [attempt.make(_marker(r.payload, key), r.step, r.kind) for r in results]
+    return [attempt.make(forget), *markers]
+
+
+def _marker(result: Result, key: str) -> Result:
+    """An effect keeps the digest of its arguments, without which it could not be settled again."""
+    return replace(result, arguments=result.arguments * result.effect, value=NULL, erased=key)
+
+
+def _pins(payload: object) -> Iterable[Pin]:
+    match payload:
+        case Result(erased=""):
+            return (*payload.relied, *payload.wrote)
+        case Checkpoint() | Proposal():
+            return payload.relied
+        case Forget():
+            return payload.touched
+    return ()

@@ -1,0 +1,116 @@
+"""`resume_from`: taking work out of replay, so that it is done again. History keeps it.
+
+    latest          the default: nothing is done again
+    start           everything is
+    NAME, NAME#2    that step, and all that finished after it (`step:` may come first)
+    checkpoint:3    all that came after that checkpoint
+    run:ID          begins a new run at another's newest checkpoint, or with `run:ID@3` its third
+
+A finished effect is never taken out: it was done.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from stateward.errors import InvalidInputError, StateNotFoundError
+from stateward.log.records import Forget, Record
+from stateward.runs.attempt import Attempt
+from stateward.runs.checkpoints import materialise
+from stateward.runs.fold import RunFold
+
+
+def find_step(attempt: Attempt, name: str, among: Collection[str]) -> str:
+    for step in (name, f"{name}#1"):
+        if step in among:
+            return step
+    known = ", ".join(map(repr, list(among)[-10:])) or "none"
+    raise StateNotFoundError(f"The run {attempt.name!r} has no step {name!r}. Its last: {known}.")
+
+
+def redo(attempt: Attempt, pointer: str, by: str) -> list[Record[Any]]:
+    fold = attempt.fold
+    work: dict[str, Record[Any]] = {r.step: r for r in fold.unperformed()} | fold.results
+    if pointer == "start":
+        steps, checkpoints = list(work), [number for number in fold.checkpoints if number]
+    elif match := re.fullmatch(r"checkpoint:(\d{1,18})", pointer):
+        kept = require_checkpoint(attempt, int(match[1]))
+        counters = materialise(fold, kept).counters
+        steps = [step for step in work if not _covered(step, counters)]
+        checkpoints = [number for number in fold.checkpoints if number > kept]
+    else:
+        first = work[find_step(attempt, pointer.removeprefix("step:"), work)]
+        steps = [s for s, r in work.items() if fold.order[r.salt] >= fold.order[first.salt]]
+        checkpoints = checkpoints_over(fold, steps)
+    effects = [
+        fold.results[s] for s in steps if s in fold.results and fold.results[s].payload.effect
+    ]
+    done = {record.step for record in effects} | set(fold.intents)
+    plain = tuple(step for step in (*steps, *fold.progress) if step not in done)
+    return [
+        attempt.make(Forget(f"redo from {pointer}", plain, tuple(checkpoints), by)),
+        # The person has now seen that such an effect rested on a fallen fact.
+        *(
+            attempt.make(
+                replace(r.payload, relied=(), wrote=(*r.payload.wrote, *r.payload.relied)),
+                r.step,
+                r.kind,
+            )
+            for r in effects
+            if r.payload.relied
+        ),
+    ]
+
+
+def checkpoints_over(fold: RunFold, steps: Collection[str]) -> list[int]:
+    """The checkpoints from the first that was taken after any of these steps."""
+    firsts: dict[str, int] = {}
+    for name, occurrence in map(_outermost, steps):
+        firsts[name] = min(occurrence, firsts.get(name, occurrence))
+    numbers = sorted(fold.checkpoints)
+    for at, number in enumerate(numbers):
+        counters = fold.checkpoints[number].payload.counters
+        if any(name in firsts and firsts[name] <= count for name, count in counters):
+            return numbers[at:]
+    return []
+
+
+def seed(attempt: Attempt, other: Attempt, number: int | None) -> list[Record[Any]]:
+    """Checkpoint 0. The new run's steps count from 1, and its effects get keys of their own."""
+    if number is None:
+        if not (newest := other.fold.newest_checkpoint()):
+            raise StateNotFoundError(f"The run {other.name!r} has no checkpoint to start from.")
+        number = newest.number
+    whole = materialise(other.fold, require_checkpoint(other, number)).whole(0)
+    origin = Forget(f"seeded from run {other.name!r}", touched=other.fold.touched())
+    return [attempt.make(replace(whole, counters=())), attempt.make(origin)]
+
+
+def parse_seed(pointer: str) -> tuple[str, int | None] | None:
+    if not pointer.startswith("run:"):
+        return None
+    if not (match := re.fullmatch(r"run:(.+?)(?:@(\d{1,18}))?", pointer, re.DOTALL)):
+        raise InvalidInputError("Write run:ID, or run:ID@NUMBER for one of its checkpoints.")
+    return match[1], int(match[2]) if match[2] else None
+
+
+def require_checkpoint(attempt: Attempt, number: int) -> int:
+    if number not in attempt.fold.checkpoints:
+        kept = sorted(attempt.fold.checkpoints)
+        have = f"{kept[0]} to {kept[-1]}" if kept else "none"
+        raise StateNotFoundError(
+            f"The run {attempt.name!r} has no checkpoint {number}, only {have}."
+        )
+    return number
+
+
+def _outermost(step: str) -> tuple[str, int]:
+    match = re.match(r"(.*?)#(\d{1,18})(?:/|\Z)", step, re.DOTALL)
+    return (match[1], int(match[2])) if match else (step, 1)
+
+
+def _covered(step: str, counters: Mapping[str, int]) -> bool:
+    name, occurrence = _outermost(step)
+    return occurrence <= counters.get(name, 0)
