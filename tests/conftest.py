@@ -10,7 +10,16 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-AMBIENT = ("STATEWARD_", "STATE_ENCRYPTION", "GITHUB_", "GH_", "ACTIONS_", "AWS_", "OTEL_", "MODEL_")
+AMBIENT = (
+    "STATEWARD_",
+    "STATE_ENCRYPTION",
+    "GITHUB_",
+    "GH_",
+    "ACTIONS_",
+    "AWS_",
+    "OTEL_",
+    "MODEL_",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,104 @@
+"""Durable, governed state for AI agents in GitHub Actions.
+
+What is named here is public, and keeps working in every later release. A name's module is
+imported when the name is first used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from stateward.errors import (
+    ApprovalNeededError,
+    ApprovalRejectedError,
+    EffectNotDoneError,
+    EncryptionKeyError,
+    InvalidInputError,
+    RunFencedError,
+    RunPausedError,
+    StateAccessDeniedError,
+    StateConflictError,
+    StateConsistencyError,
+    StateExpiredError,
+    StateIntegrityError,
+    StateNotFoundError,
+    StateRefusedError,
+    StateServiceUnavailableError,
+    StateSourceInvalidError,
+    StateUnavailableError,
+    StatewardError,
+    StepTimeoutError,
+)
+
+if TYPE_CHECKING:
+    from stateward._state import State, open
+    from stateward.clock import Clock
+    from stateward.memory.client import GovernedStateClient
+    from stateward.memory.types import (
+        AgentContext,
+        GovernedState,
+        ReadPolicy,
+        StateMetadata,
+        WritePolicy,
+    )
+    from stateward.runs.kinds import EffectKind
+    from stateward.runs.managed import Managed
+    from stateward.runs.run import Run
+    from stateward.stores.protocol import StateStoreClient
+
+_MODULES = {
+    "AgentContext": "memory.types",
+    "Clock": "clock",
+    "EffectKind": "runs.kinds",
+    "GovernedState": "memory.types",
+    "GovernedStateClient": "memory.client",
+    "Managed": "runs.managed",
+    "ReadPolicy": "memory.types",
+    "Run": "runs.run",
+    "State": "_state",
+    "StateMetadata": "memory.types",
+    "StateStoreClient": "stores.protocol",
+    "WritePolicy": "memory.types",
+    "open": "_state",
+}
+
+__all__ = [
+    "AgentContext",
+    "ApprovalNeededError",
+    "ApprovalRejectedError",
+    "Clock",
+    "EffectKind",
+    "EffectNotDoneError",
+    "EncryptionKeyError",
+    "GovernedState",
+    "GovernedStateClient",
+    "InvalidInputError",
+    "Managed",
+    "ReadPolicy",
+    "Run",
+    "RunFencedError",
+    "RunPausedError",
+    "State",
+    "StateAccessDeniedError",
+    "StateConflictError",
+    "StateConsistencyError",
+    "StateExpiredError",
+    "StateIntegrityError",
+    "StateMetadata",
+    "StateNotFoundError",
+    "StateRefusedError",
+    "StateServiceUnavailableError",
+    "StateSourceInvalidError",
+    "StateStoreClient",
+    "StateUnavailableError",
+    "StatewardError",
+    "StepTimeoutError",
+    "WritePolicy",
+    "open",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'stateward' has no attribute {name!r}")
+        return getattr(import_module(f"stateward.{_MODULES[name]}"), name)

@@ -47,4 +47,6 @@ def connect(url: str) -> StateStoreClient:
 def redact(text: str) -> str:
     """Takes the credentials out of every URL in `text`."""
     text = re.sub(r"(?<=://)\S*@", "", text)
-    return re.sub(r"(?i)([?&][\w-]*(?:password|secret|token|key|sig)[\w-]*=)[^&\s]*", r"\1***", text)
+    return re.sub(
+        r"(?i)([?&][\w-]*(?:password|secret|token|key|sig)[\w-]*=)[^&\s]*", r"\1***", text
+    )

@@ -1,0 +1,3 @@
+from stateward.cli import main
+
+main()

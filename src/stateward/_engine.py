@@ -1,0 +1,135 @@
+"""Wires the layers together. The ways in use this; users get `State`, its public face."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from hashlib import sha256
+from typing import TYPE_CHECKING, Self
+
+from stateward import config as settings
+from stateward import stores, telemetry
+from stateward.clock import Clock, seconds
+from stateward.errors import StatewardError
+from stateward.log.log import MAIN, Log
+from stateward.log.values import check_name
+from stateward.memory.client import GovernedStateClient
+from stateward.memory.gate import Gate
+from stateward.memory.index import SCHEMA_VERSION, Index
+from stateward.notify import Notifier
+from stateward.stores.protocol import StateStoreClient
+
+if TYPE_CHECKING:
+    from stateward.proposals.registry import Registry
+    from stateward.runs.manager import Runs
+
+
+class Engine:
+    def __init__(
+        self,
+        store: str | StateStoreClient | None = None,
+        *,
+        config: settings.Config | str | os.PathLike[str] | None = None,
+        namespace: str | None = None,
+        proposals: str | os.PathLike[str] | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self.config = config if isinstance(config, settings.Config) else settings.load(config)
+        store = self.config.store_url() if store is None else store
+        self.url = store.strip() if isinstance(store, str) else ""
+        namespace = self.config.namespace() if namespace is None else namespace
+        if proposals is None:
+            proposals = os.environ.get("STATEWARD_PROPOSALS", "")
+        self.options = ""
+        """What a suggested command needs in order to reach this store."""
+        self._closing = ExitStack()
+        if isinstance(store, str):
+            store = stores.connect(self.url)
+            self._closing.callback(store.close)
+        self.log = Log(
+            store,
+            namespace=namespace and check_name(namespace, "namespace"),
+            keys=self.config.keys(),
+            compression=self.config.compression(),
+            proposals=os.fspath(proposals),
+            clock=clock,
+            notifier=Notifier(self.config.webhook()),
+        )
+        # On disk, the index would be a plain copy of a sealed store, or take in proposals.
+        index = Index("" if self.log.sealed or self.log.journal else self.index_path())
+        self._closing.callback(self._close_index)
+        self.main = self.log.stream(MAIN, index)
+        timeout = seconds(self.config.state.read_timeout)
+        self.gate = Gate(self.log, self.main, self.config.policy, timeout)
+        self.memory = GovernedStateClient(self.gate)
+
+    def index_path(self) -> str:
+        """One file for each place where a store can be. The store's id is checked inside it."""
+        if not self.url:
+            return ""
+        place = getattr(self.log.backend.store, "path", None) or self.url
+        if self.url.lower().startswith(("git+", "langgraph+")) and "://" not in self.url:
+            place = [place, os.getcwd()]
+        digest = sha256(ascii([place, self.log.namespace, self.log.actor.repository]).encode())
+        try:
+            folder = settings.cache_folder("index")
+        except OSError:
+            return ""
+        return os.path.join(folder, f"{digest.hexdigest()[:32]}.{SCHEMA_VERSION}.db")
+
+    @cached_property
+    def kinds(self) -> "Registry":
+        from stateward.proposals.registry import Registry
+
+        return Registry()
+
+    @cached_property
+    def runs(self) -> "Runs":
+        from stateward.runs.manager import Runs
+
+        persistence = self.config.state_persistence
+        runs = Runs(
+            self.gate,
+            self.memory,
+            self.kinds,
+            self.config.checkpoint_interval(),
+            persistence.resume_from,
+            self._archive if persistence.archive else None,
+        )
+        runs.options = self.options
+        return runs
+
+    @contextmanager
+    def _archive(self) -> Iterator["Runs"]:
+        url, clock = self.config.state_persistence.archive, self.log.clock
+        with Engine(url, config=self.config, namespace=self.log.namespace, clock=clock) as archive:
+            yield archive.runs
+
+    def close(self) -> None:
+        with self._closing:
+            if self.main.wrote:
+                self.main.wrote = False
+                self._snapshot_if_overdue()
+
+    def _snapshot_if_overdue(self) -> None:
+        """Keeps a cold start as cheap as the live state, also for those who never run `gc`."""
+        from stateward.log.compaction import compact, overdue
+
+        try:
+            with self.main.lock:
+                due = overdue(self.main.head(), self.main.fold.size)
+            if due and self.log.backend.guarantees.arbitrates:
+                compact(self.log, MAIN, Index, rewrite=False)
+        except StatewardError as error:
+            telemetry.logger("log").info("No snapshot was taken: %s", error)
+
+    def _close_index(self) -> None:
+        with self.main.lock:
+            self.main.fold.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.main.wrote &= error is None  # An interrupted job has no time for upkeep.
+        self.close()

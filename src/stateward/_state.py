@@ -1,0 +1,98 @@
+"""`stateward.open`, and the handle that it returns."""
+
+import os
+from collections.abc import Iterable
+from datetime import datetime
+from typing import TYPE_CHECKING, Literal, Self
+
+from stateward._engine import Engine
+from stateward.clock import Clock, Duration, seconds, timestamp
+from stateward.errors import InvalidInputError
+from stateward.memory.client import GovernedStateClient
+from stateward.stores.protocol import StateStoreClient
+
+if TYPE_CHECKING:
+    from stateward._upkeep import Collected, Verified
+    from stateward.runs.kinds import EffectKind
+    from stateward.runs.run import Run
+
+
+class State:
+    """One store. It can be shared between threads."""
+
+    memory: GovernedStateClient
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.memory = engine.memory
+
+    def run(
+        self,
+        run_id: str | None = None,
+        *,
+        series: str | None = None,
+        resume_from: str | None = None,
+        deadline: datetime | str | None = None,
+        lineage: Literal["step", "run"] = "step",
+    ) -> "Run":
+        """Starts or resumes a run, when entered with `with` or `async with`.
+
+        Past the time `deadline`, it pauses before its next step. With `lineage="run"`, what it
+        writes derives from every fact that it was given, as suits an agent.
+        """
+        from stateward.runs.manager import Opening
+        from stateward.runs.run import Run
+
+        if lineage not in ("step", "run"):
+            raise InvalidInputError(f"lineage must be 'step' or 'run', not {lineage!r}.")
+        opening = Opening(name=run_id, series=series, resume_from=resume_from, lineage=lineage)
+        opening.deadline = None if deadline is None else timestamp(deadline, "deadline")
+        return Run(self._engine.runs, opening)
+
+    def register_kind(self, kind: "EffectKind") -> None:
+        """Lets `run.propose` and `apply` perform effects of this kind."""
+        self._engine.kinds.register(kind)
+
+    def verify(self, heads: Iterable[str] = ()) -> "Verified":
+        """Checks every commit. Each of `heads`, as returned before, must still be in the chain."""
+        from stateward import _upkeep
+
+        return _upkeep.verify(self._engine, [heads] if isinstance(heads, str) else heads)
+
+    def gc(self, *, older_than: Duration = 0) -> "Collected":
+        """Records expiry, applies retention to runs that are at least that old, and compacts."""
+        from stateward import _upkeep
+
+        return _upkeep.gc(self._engine, seconds(older_than, "older_than"))
+
+    def erase(self, key: str) -> None:
+        """Removes every value that the key has had, and what runs recorded after seeing one."""
+        from stateward import _upkeep
+
+        _upkeep.erase(self._engine, key)
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._engine.__exit__(kind, error, traceback)
+
+
+def open(
+    store: str | StateStoreClient | None = None,
+    *,
+    config: str | os.PathLike[str] | None = None,
+    namespace: str | None = None,
+    proposals: str | os.PathLike[str] | None = None,
+    clock: Clock | None = None,
+) -> State:
+    """Opens a store by its URL. Whatever is not given comes from the environment, then the config.
+
+    With `proposals`, a file's path, the store is only read, and writes go to that file.
+    """
+    return State(
+        Engine(store, config=config, namespace=namespace, proposals=proposals, clock=clock)
+    )

@@ -1,0 +1,33 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from stateward.cli.options import existing_run, required, with_engine
+from stateward.cli.output import say
+from stateward.log.values import to_json
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+
+
+@click.command()
+@click.option("--id", "request", default="", help="The request, by its id or its step.")
+@click.option("--reject", is_flag=True, help="Say no.")
+@click.option("--comment", default="", help="Why, for the audit and the run.")
+@click.option("--by", default="", metavar="NAME", help="Who answers. Default: the current user.")
+@with_engine
+@existing_run
+def command(
+    engine: "Engine", run: str | None, request: str, reject: bool, comment: str, by: str
+) -> None:
+    """Answer a run's request for approval. The first answer stands.
+
+    \b
+    Example:
+      stateward approve release-7
+      stateward approve release-7 --reject --comment "wrong branch"
+    """
+    run, runs = required(run), engine.runs
+    record = runs.answer(run, request, approved=not reject, by=by, comment=comment)
+    say(f"{record.step!r} is {record.payload.answer}: {to_json(record.payload.action)[:2000]}")
+    say(runs.advice(runs.read(run)).resume())

@@ -1,0 +1,35 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from stateward._upkeep import gc
+from stateward.cli.options import as_json, with_engine
+from stateward.cli.output import progress, show, show_json
+from stateward.clock import seconds
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+
+
+@click.command()
+@click.option("--older-than", default="0", metavar="DURATION", help="Spare more recent runs.")
+@as_json
+@with_engine
+def command(engine: "Engine", older_than: str, as_json: bool) -> None:
+    """Drop expired facts and what retention does not keep, then compact.
+
+    An ended run keeps its effects, its last results and its last checkpoints. Once it has lost a
+    result, its id cannot be run again.
+
+    \b
+    Example:
+      stateward gc --older-than 30d
+    """
+    with progress("Compacting stream") as tick:
+        done = gc(engine, seconds(older_than, "--older-than"), tick)
+    if as_json:
+        return show_json(done)
+    show(
+        f"Compacted {done.compacted_streams:,} streams, expired {done.expired_facts:,} facts and "
+        f"dropped {done.dropped_payloads:,} payloads."
+    )

@@ -1,0 +1,50 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from stateward import _upkeep
+from stateward.cli.options import with_engine
+from stateward.cli.output import progress, say
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+
+
+@click.group()
+def command() -> None:
+    """Encrypt a store, or change its key.
+
+    \b
+    Example:
+      export STATE_ENCRYPTION_KEY=$(openssl rand -base64 32)
+      stateward key seal
+    """
+
+
+@command.command()
+@with_engine
+def seal(engine: "Engine") -> None:
+    """Encrypt all that a plain store holds. A new store with a key needs no sealing.
+
+    \b
+    Example:
+      STATE_ENCRYPTION_KEY=... stateward key seal
+    """
+    with progress("Sealing stream") as tick:
+        _upkeep.seal(engine, tick)
+    say("The store is sealed. Every client now needs the key.")
+    if engine.log.backend.guarantees.browsable:
+        say("Git history still has the plain state. Copy the store to a new branch to shed it.")
+
+
+@command.command()
+@with_engine
+def rotate(engine: "Engine") -> None:
+    """Move to a new key. Afterwards it alone opens all of the store.
+
+    \b
+    Example:
+      STATE_ENCRYPTION_KEY=$NEW STATE_ENCRYPTION_OLD_KEYS=$OLD stateward key rotate
+    """
+    engine.log.add_key()
+    say("The key is rotated. STATE_ENCRYPTION_OLD_KEYS is no longer needed.")

@@ -1,0 +1,73 @@
+from typing import TYPE_CHECKING
+
+import click
+import msgspec
+
+from stateward.cli.options import as_json, with_caller, with_engine
+from stateward.cli.output import show, show_json
+from stateward.errors import StateAccessDeniedError
+from stateward.memory import policy
+from stateward.memory.types import AgentContext
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+
+
+@click.group()
+def command() -> None:
+    """Check the rules that govern facts.
+
+    \b
+    Example:
+      stateward policy check order:1:risk --agent billing
+    """
+
+
+@command.command()
+@click.argument("key", required=False)
+@click.option("--tag", "tags", multiple=True, help="A tag that the fact would have.")
+@as_json
+@with_engine
+@with_caller
+def check(
+    engine: "Engine", key: str | None, tags: tuple[str, ...], as_json: bool, context: AgentContext
+) -> None:
+    """Validate the config's policy. With KEY, explain what it decides for that key.
+
+    \b
+    Example:
+      stateward policy check order:1:risk --agent billing --config .github/stateward.yml
+    """
+    parsed = policy.parse(engine.config.policy)
+    rules = parsed.rules or []
+    if key is None:
+        valid = {"valid": True, "rules": [rule.name for rule in rules]}
+        return show_json(valid) if as_json else show(f"The policy is valid: {len(rules)} rules.")
+    rule = parsed.rule_for(key, tags)
+    verdicts = {verb: _verdict(rule, verb, key, context) for verb in ("read", "write")}
+    settings = {"tier": rule.tier, **msgspec.to_builtins(rule)}
+    if as_json:
+        return show_json({"valid": True, "key": key, "rule": settings, **verdicts})
+    number = f"rule {rules.index(rule) + 1}" if rule in rules else "no rule, so the default"
+    show(f"{key!r} matches {number}:")
+    for name, value in (settings | verdicts).items():
+        show(f"  {name}: {value}")
+
+
+def _verdict(rule: policy.Rule, verb: str, key: str, context: AgentContext) -> str:
+    try:
+        rule.admit(verb, key, None, context)
+    except StateAccessDeniedError as error:
+        return f"denied. {error}"
+    return "allowed"
+
+
+@command.command()
+def schema() -> None:
+    """Print the JSON Schema of the config's `policy` section.
+
+    \b
+    Example:
+      stateward policy schema > policy.schema.json
+    """
+    show_json(policy.json_schema())

@@ -1,0 +1,105 @@
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stateward.cli.options import chosen, run_options, with_engine
+from stateward.cli.output import say, show_json
+from stateward.cli.scripts import load_script, report_failure
+from stateward.errors import InvalidInputError, StatewardError
+from stateward.runs.calls import is_async
+from stateward.runs.manager import Opening
+from stateward.runs.run import Run
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+
+
+@click.command()
+@click.argument("file")
+@click.argument("args", nargs=-1)
+@run_options
+@click.option(
+    "--resume-from",
+    metavar="POINTER",
+    help="latest, start, a step's name, checkpoint:N, or run:ID for another run's checkpoint.",
+)
+@click.option("--json", "as_json", is_flag=True, help="End by printing how the run stands.")
+@with_engine
+def command(
+    engine: "Engine",
+    file: str,
+    args: tuple[str, ...],
+    run: str | None,
+    series: str | None,
+    resume_from: str | None,
+    as_json: bool,
+) -> None:
+    """Call main(run) in a Python file. The same command resumes it.
+
+    ARGS reach the file as sys.argv[1:] and as run.args.
+
+    \b
+    Example:
+      stateward run examples/patrol.py --series patrol -- ~/src/project
+    """
+    run, series = chosen(run, series)
+    sys.argv = [file, *args]
+    script = load_script(file)
+    if not callable(main := getattr(script, "main", None)):
+        raise InvalidInputError(f"{file} has no function main(run).")
+
+    def again(name: str) -> str:
+        tail = f" -- {shlex.join(args)}" if args else ""
+        path = os.path.join(".", file) if file.startswith("-") else file
+        return f"stateward run {shlex.quote(path)} --run {shlex.quote(name)}{engine.options}{tail}"
+
+    opening = Opening(name=run, series=series, resume_from=resume_from, args=args, command=again)
+    handle = Run(engine.runs, opening)
+    try:
+        _call(main, handle)
+    except StatewardError:
+        raise
+    except Exception as error:
+        report_failure(error)
+        say(f"The run {handle.id!r} failed, with its finished steps kept. To continue:")
+        say(f"  {again(handle.id)}")
+        sys.exit(1)
+    finally:
+        if as_json and hasattr(handle, "id"):
+            _report(engine, handle)
+    say(f"The run {handle.id!r} is finished. Head: {engine.main.head()}")
+
+
+def _call(main: Callable[[Run], Any], run: Run) -> None:
+    async def call_async() -> None:
+        async with run:
+            _announce(run)
+            await main(run)
+
+    if is_async(main):
+        import asyncio
+
+        return asyncio.run(call_async())
+    with run:
+        _announce(run)
+        main(run)
+
+
+def _announce(run: Run) -> None:
+    if run.resumed:
+        say(f"Resuming the run {run.id!r}: {len(run._steps.attempt.fold.results)} steps are saved.")
+    else:
+        say(f"Starting the run {run.id!r}: nothing is saved for it yet.")
+
+
+def _report(engine: "Engine", run: Run) -> None:
+    from stateward.cli.commands.runs import described
+
+    with engine.main.lock:
+        row = engine.main.fold.run(run.id)
+    if row:
+        show_json({**described(row), "resumed": run.resumed, "head": str(engine.main.head())})

@@ -1,0 +1,125 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from stateward.cli.commands.state import show_findings
+from stateward.cli.options import as_json, with_caller, with_engine
+from stateward.cli.output import say, show, show_json
+from stateward.clock import iso
+from stateward.errors import InvalidInputError, StateNotFoundError
+from stateward.log.values import check_name
+from stateward.memory.types import AgentContext
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+
+reason_option = click.option("--reason", default="", help="Why, for the audit.")
+
+
+@click.group()
+def command() -> None:
+    """Withdraw a source, or see what rests on it.
+
+    \b
+    Example:
+      stateward source show risk_check_9
+      stateward source revoke risk_check_9 --reason "ran on the wrong order"
+    """
+
+
+@command.command()
+@click.argument("source", metavar="[ID]", required=False)
+@click.option("--event", metavar="FILE", help="Revoke what this GitHub event takes away.")
+@reason_option
+@with_engine
+def revoke(engine: "Engine", source: str | None, event: str | None, reason: str) -> None:
+    """Withdraw, for ever, a source's facts and all that was derived from them.
+
+    \b
+    Example:
+      stateward source revoke risk_check_9
+      stateward source revoke --event "$GITHUB_EVENT_PATH"
+    """
+    if (source is None) == (event is None):
+        raise InvalidInputError("Give either a source's id or --event FILE.")
+    sources = [source] if source is not None else _withdrawn(event or "")
+    for name in sources:
+        engine.memory.revoke_source(name, reason=reason or ("deleted on GitHub" if event else ""))
+        with engine.main.lock:
+            unused = not engine.main.fold.under(name)
+        say(f"Revoked {name!r}." + " No fact was written under that exact name." * unused)
+    if not sources:
+        say("This event takes no source away.")
+
+
+def _withdrawn(path: str) -> list[str]:
+    from stateward.documents import parse_json, read_bytes
+    from stateward.memory.validators import withdrawn_by
+
+    return withdrawn_by(parse_json(read_bytes(path, 26_000_000), path))
+
+
+@command.command()
+@click.argument("source", metavar="ID")
+@reason_option
+@with_engine
+def end(engine: "Engine", source: str, reason: str) -> None:
+    """End a source that has run its course. Its facts are kept, but no longer released.
+
+    \b
+    Example:
+      stateward source end sprint-14
+    """
+    engine.memory.end_source(source, reason=reason)
+    say(f"Ended {source!r}.")
+
+
+@command.command()
+@click.argument("source", metavar="ID")
+@click.option("--ttl", metavar="DURATION", help="In this long from now.")
+@click.option("--at", metavar="TIME", help="At this time.")
+@with_engine
+def expire(engine: "Engine", source: str, ttl: str | None, at: str | None) -> None:
+    """Set when a source expires, and all of its facts with it.
+
+    \b
+    Example:
+      stateward source expire price-list --at 2027-01-01
+    """
+    engine.memory.expire_source(source, ttl=ttl, at=at)
+    say(f"Set the expiry of {source!r}.")
+
+
+@command.command("show")
+@click.argument("source", metavar="ID")
+@as_json
+@with_engine
+@with_caller
+def show_(engine: "Engine", source: str, as_json: bool, context: AgentContext) -> None:
+    """Show how a source stands, and list the facts that rest on it.
+
+    \b
+    Example:
+      stateward source show risk_check_9
+    """
+    from stateward.memory.survey import Survey
+
+    facts = Survey(engine.gate, context).resting_on(check_name(source, "source"))
+    with engine.main.lock:
+        known, used = engine.main.fold.source(source), engine.main.fold.under(source)
+    if not known and not used:
+        raise StateNotFoundError(f"There is no source {source!r}.")
+    status, reason = (known.status, known.reason) if known else ("active", "")
+    expires_at = known.expires_at if known else None
+    if status == "active" and expires_at and expires_at <= engine.log.clock.now():
+        status = "expired"
+    expires = iso(expires_at) if expires_at else None
+    if as_json:
+        head = {"id": source, "status": status, "reason": reason, "expires_at": expires}
+        return show_json({**head, "facts": facts})
+    show(
+        f"{source!r} is {status}"
+        + f": {reason!r}" * bool(reason)
+        + f" (expiry: {expires})" * bool(expires)
+    )
+    show_findings(facts, False, "No current fact rests on it.")

@@ -1,0 +1,288 @@
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stateward.cli.options import as_json, with_caller, with_engine
+from stateward.cli.output import progress, say, show, show_json, show_table
+from stateward.clock import iso
+from stateward.errors import InvalidInputError, StateNotFoundError
+from stateward.log.values import MAX_VALUE_BYTES, to_json
+from stateward.memory.types import AgentContext, Finding, ReadPolicy
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+
+generation_option = click.option(
+    "--if-generation",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Only if the key is at this generation. 0 means that it must not exist.",
+)
+
+
+@click.group()
+def command() -> None:
+    """Save, load and inspect facts.
+
+    \b
+    Example:
+      echo '"ok"' | stateward state save order:1:risk --source risk_check_9
+      stateward state load order:1:risk
+    """
+
+
+@command.command()
+@click.argument("key")
+@click.argument("file", default="-")
+@click.option("--source", required=True, metavar="ID", help="What the fact rests on.")
+@generation_option
+@click.option("--ttl", metavar="DURATION", help="How long it holds, as in 1h or 30d.")
+@click.option("--tag", "tags", multiple=True, help="May be repeated.")
+@click.option("--derived-from", multiple=True, metavar="KEY", help="May be repeated.")
+@as_json
+@with_engine
+@with_caller
+def save(engine: "Engine", key: str, file: str, as_json: bool, **options: Any) -> None:
+    """Save the JSON in FILE, or on standard input, as a fact.
+
+    \b
+    Example:
+      stateward state save plan plan.json --source file:README.md --ttl 7d
+    """
+    from stateward.documents import parse_json, read_bytes
+
+    if file != "-":
+        data = read_bytes(file, MAX_VALUE_BYTES)
+    elif len(data := sys.stdin.buffer.read(MAX_VALUE_BYTES + 1)) > MAX_VALUE_BYTES:
+        raise InvalidInputError(f"The input is over the limit of {MAX_VALUE_BYTES:,} bytes.")
+    value = parse_json(data, "Standard input" if file == "-" else file)
+    stored = engine.memory.put(key, value, **options).metadata
+    if as_json:
+        show_json({"key": key, "generation": stored.generation_id, "metadata": stored})
+    else:
+        verb = "Proposed" if engine.log.journal else "Saved"
+        say(f"{verb} {key!r} at generation {stored.generation_id}.")
+
+
+@command.command()
+@click.argument("key")
+@click.option("--at", metavar="POSITION|TIME", help="The version that was current then.")
+@click.option("--allow-stale", is_flag=True, help="In an outage, take the last known value.")
+@click.option("--json", "as_json", is_flag=True, help="Print the key and metadata too.")
+@with_engine
+@with_caller
+def load(
+    engine: "Engine",
+    key: str,
+    at: str | None,
+    allow_stale: bool,
+    as_json: bool,
+    context: AgentContext,
+) -> None:
+    """Print a fact's value as JSON, if the gate releases it.
+
+    \b
+    Example:
+      stateward state load order:1:risk --at 2026-03-01T12:00
+    """
+    policy = ReadPolicy("strong", engine.gate.freshness.timeout * 1000, allow_stale=allow_stale)
+    moment = int(at) if at and at.isdecimal() and len(at) < 19 else at
+    state = engine.memory.get_state(key, policy, context, at=moment)
+    if state is None:
+        raise StateNotFoundError(f"There is no fact {key!r}" + (f" at {at}." if at else "."))
+    if state.metadata.is_stale:
+        say(f"{key!r} could not be confirmed, so this value may be stale.")
+    if as_json:
+        generation = state.metadata.generation_id
+        show_json(
+            {"key": key, "generation": generation, "value": state.value, "metadata": state.metadata}
+        )
+    else:
+        show(to_json(state.value))
+
+
+@command.command("list")
+@click.argument("prefix", default="")
+@click.option("--source", metavar="ID", help="Only the facts written under this source.")
+@click.option("--all", "everything", is_flag=True, help="Withheld facts too, with their status.")
+@click.option("--held", is_flag=True, help="Only the keys on which sources disagree.")
+@as_json
+@with_engine
+@with_caller
+def list_(
+    engine: "Engine",
+    prefix: str,
+    source: str | None,
+    everything: bool,
+    held: bool,
+    as_json: bool,
+    context: AgentContext,
+) -> None:
+    """List the keys that the gate would release.
+
+    \b
+    Example:
+      stateward state list order: --all
+    """
+    from stateward.memory.survey import Survey
+
+    found = list(Survey(engine.gate, context).findings(prefix, source=source, held=held))
+    wanted = ("held",) if held else ("released", "held", "unconfirmed")
+    shown = [finding for finding in found if everything or finding.status in wanted]
+    if len(shown) < len(found) and not held:
+        say(f"{len(found) - len(shown)} more are withheld; --all lists them.")
+    show_findings(shown, as_json, "No facts.")
+
+
+@command.command()
+@click.argument("key")
+@as_json
+@with_engine
+@with_caller
+def history(engine: "Engine", key: str, as_json: bool, context: AgentContext) -> None:
+    """List a key's versions, with the values that the gate still releases.
+
+    \b
+    Example:
+      stateward state history order:1:risk
+    """
+    if not (versions := engine.memory.history(key, context)):
+        raise StateNotFoundError(f"There is no fact {key!r}, and never was.")
+    if as_json:
+        return show_json(versions)
+    rows = [(v.generation, v.position, _when(v), v.source, v.actor, _value(v)) for v in versions]
+    show_table(("generation", "position", "time", "source", "by", "value"), rows)
+
+
+@command.command()
+@click.argument("key")
+@as_json
+@with_engine
+@with_caller
+def explain(engine: "Engine", key: str, as_json: bool, context: AgentContext) -> None:
+    """Show a fact's source, lineage and rule, and the gate's verdict.
+
+    \b
+    Example:
+      stateward state explain order:1:risk
+    """
+    explanation = engine.memory.explain(key, context)
+    if as_json:
+        return show_json(explanation)
+    fact = explanation.fact
+    show(f"{key!r}, generation {fact.generation}: {fact.status}")
+    for label, text in {
+        "Why": fact.reason,
+        "Source": fact.source and repr(fact.source),
+        "Written": f"{_when(fact)} by {fact.actor}, at position {fact.position}",
+        "Expires": fact.expires_at and iso(fact.expires_at.timestamp()),
+        "Rule": f"{explanation.rule!r} ({explanation.tier})",
+    }.items():
+        if text:
+            show(f"{label + ':':9}{text}")
+    if explanation.lineage:
+        show("\nDerived from:")
+        show_findings(explanation.lineage, False)
+
+
+@command.command()
+@click.argument("key")
+@click.argument("old", type=int, required=False)
+@click.argument("new", type=int, required=False)
+@as_json
+@with_engine
+@with_caller
+def diff(
+    engine: "Engine",
+    key: str,
+    old: int | None,
+    new: int | None,
+    as_json: bool,
+    context: AgentContext,
+) -> None:
+    """Compare two generations of a fact; by default, the last two.
+
+    \b
+    Example:
+      stateward state diff plan 1 3
+    """
+    from stateward.memory.compare import compare
+
+    comparison = compare(engine.memory.history(key, context), key, old, new)
+    show_json(comparison) if as_json else show("\n".join(comparison.lines) or "No difference.")
+
+
+@command.command()
+@click.argument("key")
+@generation_option
+@with_engine
+@with_caller
+def delete(engine: "Engine", key: str, **options: Any) -> None:
+    """Delete a fact. Its history stays; `erase` removes that too.
+
+    \b
+    Example:
+      stateward state delete plan --if-generation 3
+    """
+    engine.memory.delete(key, **options)
+    say(f"Deleted {key!r}.")
+
+
+@command.command()
+@click.argument("key")
+@click.option("--source", required=True, metavar="ID", help="The source whose value stands.")
+@with_engine
+@with_caller
+def resolve(engine: "Engine", key: str, source: str, context: AgentContext) -> None:
+    """Settle a held key, on which sources disagree.
+
+    \b
+    Example:
+      stateward state resolve customer:7:address --source crm
+    """
+    state = engine.memory.resolve_conflict(key, source=source, context=context)
+    say(f"{key!r} now has the value from {source!r}, at generation {state.metadata.generation_id}.")
+
+
+@command.command()
+@click.argument("key")
+@with_engine
+def erase(engine: "Engine", key: str) -> None:
+    """Remove every value that a key has had, for good. The chain still verifies.
+
+    What a run recorded after it saw the value goes too. Facts derived from it are withheld.
+
+    \b
+    Example:
+      stateward state erase customer:7:address
+    """
+    from stateward._upkeep import erase
+
+    with progress("Searching run") as tick:
+        runs = erase(engine, key, tick)
+    say(f"Erased {key!r} from the store, and from {runs} runs.")
+    if engine.log.backend.guarantees.browsable:
+        say("Git history, or an issue's edit history, still has it: see the docs on erasure.")
+
+
+def show_findings(findings: list[Finding], as_json: bool, empty: str = "") -> None:
+    if as_json:
+        return show_json([_without_value(finding) for finding in findings])
+    rows = [(f.key, f.generation, f.status, f.source, _when(f)) for f in findings]
+    show_table(("key", "generation", "status", "source", "written"), rows, empty)
+
+
+def _without_value(finding: Finding) -> dict[str, Any]:
+    return {name: getattr(finding, name) for name in finding.__struct_fields__ if name != "value"}
+
+
+def _when(finding: Finding) -> str:
+    return iso(finding.created_at.timestamp()) if finding.created_at else ""
+
+
+def _value(finding: Finding) -> str:
+    if finding.status != "released":
+        return f"({finding.status})"
+    text = to_json(finding.value)
+    return text if len(text) <= 200 else text[:200] + "..."

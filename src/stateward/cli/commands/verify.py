@@ -1,0 +1,41 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from stateward._upkeep import verify
+from stateward.cli.options import as_json, with_engine
+from stateward.cli.output import progress, show, show_json
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+
+
+@click.command()
+@click.option("--head", "heads", multiple=True, help="A head that was printed before.")
+@as_json
+@with_engine
+def command(engine: "Engine", heads: tuple[str, ...], as_json: bool) -> None:
+    """Check every commit, and print the head.
+
+    A chain cannot show that its end was cut off. Keep the head elsewhere, and pass it next time.
+
+    \b
+    Example:
+      stateward verify --head 12:9f86d081884c7d65
+    """
+    with progress("Verifying stream") as tick:
+        verified = verify(engine, heads, tick)
+    if as_json:
+        show_json(
+            {
+                "ok": True,
+                "head": verified.head,
+                "streams": verified.streams,
+                "commits": verified.commits,
+            }
+        )
+    elif verified.commits:
+        show(f"Intact: {verified.commits:,} commits in {verified.streams:,} streams.")
+        show(f"Head: {verified.head}")
+    else:
+        show("The store is empty.")

@@ -1,0 +1,95 @@
+"""The options that commands share."""
+
+import shlex
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stateward.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+
+Command = Callable[..., Any]
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def with_engine(command: Command) -> Command:
+    """Adds `--store`, `--config` and `--namespace`, and passes the open engine first."""
+
+    @click.option("--store", metavar="URL", help="The store. Default: STATEWARD_STORE, the config.")
+    @click.option("--config", metavar="FILE", help="Default: .github/stateward.yml.")
+    @click.option("--namespace", metavar="NAME", help="A separate state in the same store.")
+    @wraps(command)
+    def opened(store: str | None, config: str | None, namespace: str | None, **options: Any) -> Any:
+        from stateward._engine import Engine
+        from stateward.stores import redact
+
+        store = store or click.get_current_context().find_root().params.get("store")
+        with Engine(store, config=config, namespace=namespace) as engine:
+            given = {"store": store and redact(store), "config": config, "namespace": namespace}
+            engine.options = "".join(f" --{k} {shlex.quote(v)}" for k, v in given.items() if v)
+            return command(engine, **options)
+
+    return opened
+
+
+def with_caller(command: Command) -> Command:
+    """Adds `--agent` and `--session`, and passes them as `context`."""
+
+    @click.option("--agent", envvar="STATEWARD_AGENT", default="", help="Who asks, for the policy.")
+    @click.option("--session", envvar="STATEWARD_SESSION", default="", help="The caller's session.")
+    @wraps(command)
+    def called(*args: Any, agent: str, session: str, **options: Any) -> Any:
+        from stateward.memory.types import AgentContext
+
+        return command(*args, context=AgentContext(agent, session), **options)
+
+    return called
+
+
+def run_options(command: Command) -> Command:
+    """Adds `--run` and `--series`, passed as `run` and `series`. See `chosen`."""
+    series = click.option("--series", metavar="NAME", help="Its unfinished run, or a new one.")
+    return click.option("--run", metavar="ID", help="The run's id.")(series(command))
+
+
+def chosen(run: str | None, series: str | None) -> tuple[str | None, str | None]:
+    """With neither option, the environment decides, as the action sets it."""
+    import os
+
+    if run is None and series is None:
+        run = os.environ.get("STATEWARD_RUN") or None
+        series = None if run else os.environ.get("STATEWARD_SERIES") or None
+    if (run is None) == (series is None):
+        raise InvalidInputError("Give either --run ID or --series NAME.")
+    return run, series
+
+
+def existing_run(command: Command) -> Command:
+    """Adds the argument RUN and its stand-ins. Put it below `with_engine`; it passes `run`."""
+
+    @click.argument("run", required=False)
+    @click.option("--run", "named", metavar="ID", help="The same as RUN.")
+    @click.option("--series", metavar="NAME", help="Stands for the newest run of the series.")
+    @wraps(command)
+    def found(
+        engine: "Engine", run: str | None, named: str | None, series: str | None, **options: Any
+    ) -> Any:
+        if sum(given is not None for given in (run, named, series)) > 1:
+            raise InvalidInputError("Name the run once: as RUN, --run or --series.")
+        if series is not None:
+            engine.gate.catch_up()
+            run = engine.runs.name_for(None, series, new=False)
+        return command(engine, run=run or named, **options)
+
+    return found
+
+
+def required(run: str | None) -> str:
+    if not run:
+        raise InvalidInputError("Name a run. `stateward runs` lists them.")
+    return run

@@ -1,0 +1,71 @@
+"""Results go to standard output and messages to standard error. Stored text stays text in both."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from stateward.redact import redact
+
+# Control and direction characters, and the two ways in which a runner's command can begin.
+_ACTIVE = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]|(?<=##)\["
+_COMMAND = r"(?m)^([^\S\n]*):(?=:)"
+
+
+def printable(text: str) -> str:
+    """Escapes whatever a terminal or an Actions runner would act on. JSON stays valid JSON."""
+    if "::" in text:
+        text = re.sub(_COMMAND, r"\1\\u003a", text)
+    if text.isascii() and text.replace("\n", "").isprintable() and "##[" not in text:
+        return text
+    return re.sub(_ACTIVE, lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def say(message: str) -> None:
+    print(printable(redact(message)), file=sys.stderr, flush=True)
+
+
+def show(text: str) -> None:
+    print(printable(text))
+
+
+def show_json(value: Any) -> None:
+    from stateward.log.values import to_json
+
+    show(to_json(value, indent=2))
+
+
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "") -> None:
+    """Aligned, and never cut or wrapped, so that a key can be copied from it."""
+    from rich.cells import cell_len
+
+    lines = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
+    if not lines:
+        return say(empty) if empty else None
+    lines.insert(0, [column.upper() for column in columns])
+    widths = [min(60, max(map(cell_len, column))) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = zip(line, widths, strict=True)
+        show("  ".join(cell + " " * (width - cell_len(cell)) for cell, width in cells).rstrip())
+
+
+@contextmanager
+def progress(verb: str) -> Iterator[Callable[[str], None]]:
+    """A status line on a terminal; elsewhere, a line every few seconds."""
+    import time
+
+    count, last, live = 0, time.monotonic(), sys.stderr.isatty()
+
+    def tick(what: str) -> None:
+        nonlocal count, last
+        count += 1
+        if time.monotonic() - last >= (0.1 if live else 5):
+            last, line = time.monotonic(), printable(f"{verb} {count:,}: {what}")[:78]
+            print(f"\r{line}\x1b[K" if live else line, end="" if live else "\n", file=sys.stderr)
+
+    try:
+        yield tick
+    finally:
+        if live:
+            print("\r\x1b[K", end="", file=sys.stderr)
