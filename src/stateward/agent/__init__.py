@@ -1,0 +1,1 @@
+"""The agent: its loop, tools, guardrails, and what it learns."""

@@ -1,0 +1,110 @@
+"""Decides which commands may run, by comparing argument lists. No shell ever reads them."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from stateward.agent.guard.workspace import Workspace
+from stateward.errors import InvalidInputError, StateAccessDeniedError
+
+_MORE = "..."
+_MAX_CHARACTERS = 32_000
+_SHELL_SYNTAX = re.compile(r"[|&;]+|\d?[<>]+(&\d)?")
+
+
+class Allowlist:
+    """Each rule is a command line (or a list of its arguments), such as `pytest -q tests/* ...`.
+
+    A plain word matches only itself. A word with `*` matches one argument, and a final `...` any
+    number more. Neither stands for an option, since many harmless programs have one that runs
+    another program: an option passes only if a rule spells out its dash, as in `--maxfail=*`.
+    """
+
+    def __init__(self, rules: Iterable[str | Sequence[str]] = ()) -> None:
+        if isinstance(rules, str):
+            raise InvalidInputError(f"The allowed commands must be a list, such as [{rules!r}].")
+        self._rules = [_arguments(rule) for rule in rules]
+        for rule in self._rules:
+            if "*" in rule[0] or rule[0] == _MORE or _MORE in rule[:-1]:
+                raise InvalidInputError(
+                    f"The rule {_show(rule)!r} must name its program, and may have `...` only last."
+                )
+
+    @property
+    def rules(self) -> list[str]:
+        return [_show(rule) for rule in self._rules]
+
+    def check(self, command: str | Sequence[str], workspace: Workspace) -> list[str]:
+        """Returns the command's arguments, if a rule allows them."""
+        arguments = _arguments(command)
+        refusal = None
+        for rule in self._rules:
+            if (chosen := _match(rule, arguments)) is not None:
+                try:
+                    for argument in chosen:
+                        _check_paths(argument, workspace)
+                except StateAccessDeniedError as error:
+                    refusal = error  # a later rule may spell that path out
+                else:
+                    return arguments
+        raise refusal or StateAccessDeniedError(
+            f"The command {shlex.join(arguments)[:200]!r} is not allowed. Allowed: "
+            f"{'; '.join(self.rules) or 'none'}. `*` and `...` do not stand for options."
+        )
+
+
+def _show(rule: list[str]) -> str:
+    return " ".join(shlex.quote(word) if " " in word else word for word in rule)
+
+
+def _arguments(command: str | Sequence[str]) -> list[str]:
+    if not isinstance(command, Sequence) or not all(isinstance(word, str) for word in command):
+        raise InvalidInputError("A command must be a string, or a list of strings.")
+    if sum(len(word) or 1 for word in command) > _MAX_CHARACTERS:
+        raise InvalidInputError(f"A command may have at most {_MAX_CHARACTERS} characters.")
+    try:
+        arguments = shlex.split(command) if isinstance(command, str) else list(command)
+    except ValueError as error:
+        raise InvalidInputError(f"The command {command[:200]!r} is malformed: {error}.") from error
+    if not arguments or re.search(r"[\x00\ud800-\udfff]", "".join(arguments)):
+        raise InvalidInputError("A command must name a program, and be text without NUL.")
+    if isinstance(command, str) and (signs := [a for a in arguments if _SHELL_SYNTAX.fullmatch(a)]):
+        raise InvalidInputError(
+            f"Commands run without a shell, so {signs[0]!r} does not work. Give one command."
+        )
+    return arguments
+
+
+def _match(rule: list[str], arguments: list[str]) -> list[str] | None:
+    """The arguments that the rule left to the caller's choice, or None if it does not match."""
+    if rule[-1] == _MORE:
+        rule = rule[:-1] + ["*"] * (len(arguments) - len(rule) + 1)
+    if len(rule) != len(arguments):
+        return None
+    chosen = []
+    for word, argument in zip(rule, arguments, strict=True):
+        if "*" in word:
+            # `@file` makes many programs read more options from that file.
+            if argument.startswith(("-", "@")) and argument[0] != word[0]:
+                return None
+            if not fnmatchcase(argument, re.sub(r"[\[?]", r"[\g<0>]", word)):
+                return None
+            chosen.append(argument)
+        elif word != argument:
+            return None
+    return chosen
+
+
+def _check_paths(argument: str, workspace: Workspace) -> None:
+    """Any chosen argument may be a path, or hold one: `--file=PATH`, `-fPATH`, `HEAD:PATH`."""
+    readings = {argument, argument.partition("=")[2], argument.partition(":")[2]}
+    if re.match(r"-\w", argument):
+        readings.add(argument[2:])
+    for reading in readings:
+        try:
+            workspace.resolve(reading)
+        except InvalidInputError as error:
+            # Free text, such as a long message, may be no path that the system could open.
+            if not isinstance(error.__cause__, OSError):
+                raise

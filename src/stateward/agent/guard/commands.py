@@ -1,0 +1,188 @@
+"""Runs an allowed command with no shell, no secrets, and limits on its time and output."""
+
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Literal
+
+import msgspec
+
+from stateward.agent.guard import sandbox as bubblewrap
+from stateward.agent.guard.allowlist import Allowlist
+from stateward.agent.guard.workspace import Workspace
+from stateward.errors import InvalidInputError, StateAccessDeniedError
+from stateward.redact import redact
+
+log = logging.getLogger(__name__)
+
+_INHERITED = ("LANG", "LC_ALL", "TZ", "SYSTEMROOT", "PATHEXT")
+# Output is redacted before it is cut, with this much beyond the cut, so no secret is cut in half.
+_MARGIN = 16_384
+# A command that prints more than this is stopped.
+_FLOOD = 64 * 1024 * 1024
+
+
+class CommandResult(msgspec.Struct, frozen=True):
+    exit_status: int | None  # None: it was stopped
+    output: str  # standard output and error together, redacted
+    truncated: bool
+    timed_out: bool
+    sandboxed: bool
+
+
+class CommandRunner:
+    """`environment` adds variables. `readable` and `writable` shape the sandbox, if any."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        allowlist: Allowlist,
+        *,
+        timeout: float = 120,
+        max_output: int = 16_000,
+        sandbox: Literal["auto", "required", "off"] = "auto",
+        environment: Mapping[str, str] | None = None,
+        readable: Iterable[str] = (),
+        writable: bool = True,
+    ) -> None:
+        if sandbox not in ("auto", "required", "off"):
+            raise InvalidInputError(f"sandbox must be auto, required or off, not {sandbox!r}.")
+        if not (timeout > 0 and max_output > 0):
+            raise InvalidInputError("A command's timeout and max_output must be above zero.")
+        self.workspace = workspace
+        self.allowlist = allowlist
+        self._timeout = timeout
+        self._max_output = max_output
+        self._environment = dict(environment or {})
+        self._readable = [Path(path).expanduser().absolute() for path in readable]
+        self._writable = writable
+        self._bwrap = None if sandbox == "off" else self._find_bwrap(sandbox == "required")
+
+    @property
+    def sandboxed(self) -> bool:
+        return self._bwrap is not None
+
+    def run(self, command: str | Sequence[str]) -> CommandResult:
+        """A command that fails or runs too long is a result. One that may not run is an error."""
+        name, *arguments = self.allowlist.check(command, self.workspace)
+        program = self._which(name)
+        if program is None:
+            raise InvalidInputError(f"The program {name!r} is not installed, or not executable.")
+        line = [program, *arguments]
+        if self._bwrap:
+            visible = [*self._readable, *map(Path, self._search_path())]
+            options = bubblewrap.arguments(self.workspace, visible, writable=self._writable)
+            return self._execute([self._bwrap, *options, *line], bubblewrap.HOME)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
+            return self._execute(line, home)
+
+    def _search_path(self) -> list[str]:
+        """PATH without the workspace, where the agent could write a program of an allowed name."""
+        folders = filter(os.path.isabs, os.get_exec_path())
+        root = self.workspace.root
+        return [f for f in folders if not Path(os.path.realpath(f)).is_relative_to(root)]
+
+    def _which(self, name: str) -> str | None:
+        if os.path.dirname(name):
+            return shutil.which(str(self.workspace.root / name))
+        return shutil.which(name, path=os.pathsep.join(self._search_path()))
+
+    def _find_bwrap(self, required: bool) -> str | None:
+        bwrap = self._which("bwrap")
+        trouble = bubblewrap.trouble(bwrap) if bwrap else "bwrap is not installed"
+        if trouble is None:
+            return bwrap
+        advice = (
+            "Install bubblewrap. On Ubuntu 24.04, also run "
+            "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`."
+        )
+        if required:
+            raise StateAccessDeniedError(f"The sandbox is required, but {trouble}. {advice}")
+        if bwrap:
+            log.warning("Commands run without a sandbox: %s. %s", trouble, advice)
+        return None
+
+    def _execute(self, line: list[str], home: str) -> CommandResult:
+        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        search_path = os.pathsep.join(self._search_path()) or os.defpath
+        environment |= {"PATH": search_path, "HOME": home, "TMPDIR": home}
+        environment |= {"NO_COLOR": "1", "TERM": "dumb", **self._environment}
+        try:
+            process = subprocess.Popen(
+                line,
+                cwd=self.workspace.root,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                bufsize=0,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise InvalidInputError(f"{line[0]} cannot be started: {error.strerror}.") from error
+        assert process.stdout is not None
+        output = _Output(process.stdout, self._max_output)
+        status = None
+        deadline = time.monotonic() + self._timeout
+        try:
+            while status is None and output.size <= _FLOOD and time.monotonic() < deadline:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    status = process.wait(0.05)
+        finally:
+            _kill(process)
+        text, truncated = output.text()
+        timed_out = status is None and output.size <= _FLOOD
+        return CommandResult(status, text, truncated, timed_out, self.sandboxed)
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    """Ends the command, and what it left running in the background."""
+    if hasattr(os, "killpg"):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.wait()
+
+
+class _Output:
+    """Drains a pipe, keeping its start and its end: a failure is usually explained last."""
+
+    def __init__(self, pipe: IO[bytes], limit: int) -> None:
+        self.size = 0
+        self._limit = limit
+        self._head = self._tail = b""
+        self._reader = threading.Thread(target=self._drain, args=[pipe], daemon=True)
+        self._reader.start()
+
+    def _drain(self, pipe: IO[bytes]) -> None:
+        keep = 4 * self._limit + _MARGIN  # a character takes up to four bytes
+        with pipe:
+            while self.size <= _FLOOD and (chunk := pipe.read(65_536)):
+                room = keep - len(self._head)
+                self._head += chunk[:room]
+                self._tail = (self._tail + chunk[room:])[-keep:]
+                self.size += len(chunk)
+
+    def text(self) -> tuple[str, bool]:
+        # Outside the sandbox, a child in a session of its own can hold the pipe open for ever.
+        self._reader.join(5)
+        if self.size == len(self._head) + len(self._tail):
+            start = end = _clean(self._head + self._tail)
+            if len(start) <= self._limit:
+                return start, False
+        else:
+            start, end = _clean(self._head), _clean(self._tail)
+        half = self._limit // 2
+        return f"{start[:half]}\n[... output cut ...]\n{end[half - self._limit :]}", True
+
+
+def _clean(output: bytes) -> str:
+    return redact(output.decode(errors="replace"))
