@@ -1,0 +1,163 @@
+"""The classifier as it is stored, and its answers."""
+
+import logging
+from collections.abc import Collection, Sequence
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from scipy import sparse
+
+from stateward.agent.learn.calibration import Calibration, choose
+from stateward.agent.learn.encoder import Encoder, open_encoder
+from stateward.agent.learn.features import Array, Features, Text
+from stateward.agent.learn.history import Issue
+from stateward.errors import StateIntegrityError
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+_MEANING_SHARE = 1.2
+# Calibration says nothing about a label that was hardly seen, or about text unlike the history.
+_LEAST_EXAMPLES = 5
+_LEAST_FAMILIARITY = 0.3
+_BATCH = 500
+
+
+class Prediction(msgspec.Struct, frozen=True):
+    number: int
+    label: str
+    confidence: float
+    sure: bool
+
+
+class Quality(msgspec.Struct, frozen=True):
+    """How the classifier did on its history, with each issue held out in turn."""
+
+    accuracy: float
+    sure_share: float
+    sure_accuracy: float | None
+
+
+class Head(msgspec.Struct, frozen=True):
+    """One linear model over the features."""
+
+    weights: bytes  # little-endian float16, a row for each feature and a column for each label
+    calibration: Calibration
+    quality: Quality
+
+
+class Meaning(msgspec.Struct, frozen=True):
+    """The model that also sees the encoder's vectors. It is valid for that encoder only."""
+
+    encoder: str
+    centre: list[float]
+    head: Head
+
+
+class Classifier(msgspec.Struct, frozen=True):
+    format: int
+    labels: list[str]
+    examples: list[int]  # for each label, how many issues had it
+    companions: list[list[int]]  # for each label, those that often go with it
+    features: Features
+    words: Head  # always there, so that a machine without the encoder can still classify
+    meaning: Meaning | None
+
+    @property
+    def quality(self) -> Quality:
+        return (self.meaning.head if self.meaning else self.words).quality
+
+    def classify(
+        self, issues: Sequence[Issue], *, among: Collection[str] | None = None
+    ) -> list[Prediction]:
+        """The likeliest label of each issue. The issues' own labels are never looked at.
+
+        `among` limits the answers to those labels. If none of them was learned, there are none.
+        """
+        wanted = {name.casefold() for name in (self.labels if among is None else among)}
+        allowed = np.array([name.casefold() in wanted for name in self.labels])
+        if not issues or not allowed.any():
+            return []
+        encoder = self._encoder()
+        return [
+            prediction
+            for start in range(0, len(issues), _BATCH)
+            for prediction in self._classify(issues[start : start + _BATCH], allowed, encoder)
+        ]
+
+    def to_value(self) -> dict[str, Any]:
+        """Plain JSON and bytes, as a fact holds them."""
+        value: dict[str, Any] = msgspec.to_builtins(self, builtin_types=[bytes])
+        return value
+
+    @classmethod
+    def from_value(cls, value: Any) -> Self:
+        try:
+            if value["format"] != FORMAT:
+                raise ValueError(f"its format is {value['format']!r}, not {FORMAT}")
+            classifier = msgspec.convert(value, cls)
+            classifier._check()
+        except (ValueError, TypeError, LookupError) as error:
+            raise StateIntegrityError(
+                f"The stored classifier cannot be read: {error}. Run `stateward agent learn` again."
+            ) from error
+        return classifier
+
+    def _check(self) -> None:
+        """A read-only job may have proposed this value, so its parts may not fit together."""
+        width = self.features.matrix(self.features.read([Issue(0, "")])).shape[1]
+        heads = [(self.words, width)]
+        if self.meaning:
+            heads.append((self.meaning.head, width + len(self.meaning.centre)))
+        if not len(self.labels) == len(self.examples) == len(self.companions):
+            raise ValueError("its labels and their counts differ in number")
+        for head, rows in heads:
+            weights = self._weights(head)
+            if len(weights) != rows or not np.isfinite(weights).all():
+                raise ValueError("its weights do not fit its features")
+            choose(weights[:1], self.companions, np.array(True))
+
+    def _weights(self, head: Head) -> Array:
+        return np.frombuffer(head.weights, "<f2").reshape(-1, len(self.labels)).astype(float)
+
+    def _encoder(self) -> Encoder | None:
+        if self.meaning is None or (encoder := open_encoder()) is None:
+            return None
+        if encoder.digest != self.meaning.encoder:
+            log.warning("The classifier learned with another encoder. Going by words alone.")
+            return None
+        return encoder
+
+    def _classify(
+        self, issues: Sequence[Issue], allowed: Array, encoder: Encoder | None
+    ) -> list[Prediction]:
+        texts = self.features.read(issues)
+        head, matrix = self.words, self.features.matrix(texts)
+        if encoder and self.meaning:
+            head = self.meaning.head
+            matrix = with_meaning(matrix, encoder.encode(texts) - self.meaning.centre)
+        best, leads = choose(matrix @ self._weights(head), self.companions, allowed)
+        sure = head.calibration.sure(leads) & well_known(self.examples, best)
+        sure &= self._familiar(texts)
+        confidence = head.calibration.confidence(leads)
+        return [
+            Prediction(
+                issue.number, self.labels[best[i]], round(float(confidence[i]), 3), bool(sure[i])
+            )
+            for i, issue in enumerate(issues)
+        ]
+
+    def _familiar(self, texts: Sequence[Text]) -> Array:
+        return np.array(self.features.familiarity(texts)) >= _LEAST_FAMILIARITY
+
+
+def well_known(examples: Sequence[int], best: Array) -> Array:
+    return np.asarray(np.array(examples)[best] >= _LEAST_EXAMPLES)
+
+
+def with_meaning(matrix: Any, centred: Array) -> Any:
+    lengths = np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-6)
+    scaled = centred / lengths * np.sqrt(_MEANING_SHARE)
+    return sparse.hstack([matrix, sparse.csr_array(scaled)], format="csr")
