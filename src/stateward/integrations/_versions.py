@@ -1,0 +1,263 @@
+"""Versions of a framework's state, on a stream of their own, each stored as what changed.
+
+A version has named *parts*, such as a graph's channels. Each part is a delta against the same part
+of an earlier version: its parent's, or else the newest that has such a part. A version names those
+bases by a random id, never by position, so it means the same when a read-only job proposes it and
+it lands later.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from stateward.errors import StateConflictError, StateIntegrityError, StateUnavailableError
+from stateward.log import delta, values
+from stateward.log.backend import stream_name
+from stateward.log.compaction import compact, overdue
+from stateward.log.entries import Entries
+from stateward.log.log import Log
+from stateward.log.records import Event, Forget, Record
+
+Group = tuple[str, ...]
+
+_OPEN_STREAMS = 64
+_RECENT_VALUES = 512
+# Reading a history backwards costs this many deltas for each version, however long it is.
+_STRIDE = 32
+
+
+class Version(Struct, frozen=True, omit_defaults=True):
+    """Stored format. A later version with the same group and key replaces this one."""
+
+    shelf: str
+    group: Group
+    key: str
+    parts: dict[str, tuple[str, Raw]]
+    """For each part, the id of its base (or nothing) and the delta."""
+    label: tuple[str, ...] = ()
+    id: str = ""
+    """Stored as the name of its entry."""
+
+
+_VERSION = msgspec.json.Decoder(Version)
+
+
+class Versions(Entries):
+    """The values that it returns share memory with each other, and must not be changed."""
+
+    def __init__(self, shelf: str = "") -> None:
+        self.shelf = shelf
+        super().__init__()
+
+    def reset(self) -> None:
+        super().reset()
+        self.groups: dict[Group, dict[str, Version]] = {}
+        self._by_id: dict[str, Version] = {}
+        self._newest: dict[str, str] = {}
+        self._recent: dict[tuple[str, str], Any] = {}
+        self._milestones: dict[tuple[str, str], Any] = {}
+
+    def apply(self, record: Record[Any]) -> None:
+        super().apply(record)
+        match record.payload:
+            case Event(name, data):
+                self._remove(record.step)
+                # A read-only job can propose anything. `sound` refuses it; clearing still works.
+                with suppress(msgspec.DecodeError, RecursionError):
+                    if name == "version":
+                        self._add(replace(_VERSION.decode(data), id=record.step))
+            case Forget(steps=ids):
+                for each in ids:
+                    self._remove(each)
+
+    def sound(self) -> "Versions":
+        if len(self._by_id) < len(self.entries):
+            raise StateIntegrityError(
+                f"The stored state of {self.shelf!r} has a record that this version cannot read. "
+                "Upgrade Stateward, or delete that state and start it again."
+            )
+        return self
+
+    def size(self) -> int:
+        return len(self._by_id)
+
+    def get(self, group: Group, key: str) -> Version | None:
+        return self.groups.get(group, {}).get(key)
+
+    def all(self) -> list[Version]:
+        return [version for group in self.groups.values() for version in group.values()]
+
+    def everything(self) -> list[Version]:
+        """Also the versions that were replaced, on which others may rest. Those come first."""
+        return sorted(self._by_id.values(), key=lambda v: self.get(v.group, v.key) is v)
+
+    def adopt(self, versions: Sequence[Version]) -> list[Record[Any]]:
+        """Returns the records that copy `everything` of another shelf to this one."""
+        return [_record(replace(version, shelf=self.shelf)) for version in versions]
+
+    def value(self, version: Version, part: str) -> Any:
+        return self._value(version.id, part)
+
+    def values(self, version: Version) -> dict[str, Any]:
+        return {part: self._value(version.id, part) for part in version.parts}
+
+    def put(
+        self,
+        group: Group,
+        key: str,
+        parts: Mapping[str, Any],
+        *,
+        parent: Version | None = None,
+        label: tuple[str, ...] = (),
+    ) -> Record[Any]:
+        """Returns the record to append. The values in `parts` are the fold's from now on."""
+        new_id = os.urandom(8).hex()
+        changes = {}
+        for part, value in parts.items():
+            base = parent.id if parent and part in parent.parts else self._newest.get(part, "")
+            changes[part] = self._change(base, part, value)
+            self._remember((new_id, part), value)
+        return _record(Version(self.shelf, group, key, changes, label, new_id))
+
+    def drop(self, doomed: Sequence[Version]) -> list[Record[Any]]:
+        """Returns the records that remove these versions and restate what was built on them."""
+        if not doomed:
+            return []
+        kept = {version.id for version in self.all()} - {version.id for version in doomed}
+        records = []
+        for version in self.all():
+            orphans = [p for p, (base, _) in version.parts.items() if base and base not in kept]
+            if version.id in kept and orphans:
+                whole = {p: self._change("", p, self.value(version, p)) for p in orphans}
+                restated = replace(version, parts=version.parts | whole)
+                records.append(_record(restated))
+        return [*records, _forget(self._by_id.keys() - kept)]
+
+    def _change(self, base: str, part: str, value: Any) -> tuple[str, Raw]:
+        if base and type(value) in (dict, list, str, bytes):
+            change = delta.diff(self._value(base, part), value)
+        else:
+            change = ["set", values.pack(value)]
+        return "" if change[0] == "set" else base, values.encode(change)
+
+    def _add(self, version: Version) -> None:
+        self.shelf = self.shelf or version.shelf
+        self._by_id[version.id] = version
+        self.groups.setdefault(version.group, {})[version.key] = version
+        self._newest.update(dict.fromkeys(version.parts, version.id))
+
+    def _remove(self, version_id: str) -> None:
+        if not (version := self._by_id.pop(version_id, None)):
+            return
+        if self.get(version.group, version.key) is version:
+            del self.groups[version.group][version.key]
+        for part in version.parts:
+            if self._newest.get(part) == version.id:
+                del self._newest[part]
+        self._recent.clear()
+        self._milestones.clear()
+
+    def _value(self, at: str, part: str) -> Any:
+        chain: list[tuple[str, Raw]] = []
+        while at and (at, part) not in self._recent and (at, part) not in self._milestones:
+            version = self._by_id.get(at)
+            if not version or part not in version.parts or len(chain) > len(self._by_id):
+                raise StateIntegrityError(
+                    f"The stored state of {self.shelf!r} rests on a version that was deleted. "
+                    "Delete it and start it again."
+                )
+            chain.append((at, version.parts[part][1]))
+            at = version.parts[part][0]
+        value = self._recent.get((at, part), self._milestones.get((at, part)))
+        for distance, (at, change) in reversed(list(enumerate(chain))):
+            value = delta.patch(value, msgspec.json.decode(change))
+            if distance < _STRIDE:
+                self._remember((at, part), value)
+            elif distance % _STRIDE == 0:
+                self._milestones[at, part] = value
+        return value
+
+    def _remember(self, place: tuple[str, str], value: Any) -> None:
+        self._recent[place] = value
+        if len(self._recent) > _RECENT_VALUES:
+            del self._recent[next(iter(self._recent))]
+
+
+class Shelf:
+    """One stream of versions: a graph's thread, or a team."""
+
+    def __init__(self, log: Log, stream: str, name: str = "") -> None:
+        self._log = log
+        self._stream = log.stream(stream, Versions(name))
+
+    @contextmanager
+    def read(self, *, fresh: bool = True) -> Iterator[Versions]:
+        """Catches up with the store. Writers in this process wait until the block ends."""
+        if fresh:
+            self._stream.refresh()
+        with self._stream.lock:
+            yield self._stream.fold.sound()
+
+    def write(self, decide: Callable[[Versions], Sequence[Record[Any]]]) -> None:
+        """`decide` is called again whenever another writer got there first."""
+        self._stream.append(lambda: decide(self._stream.fold.sound()))
+        # A cold start would otherwise fetch each commit on its own.
+        store = self._log.backend.guarantees
+        remote = store.arbitrates and not store.local
+        if remote and overdue(self._stream.head(), self._stream.fold.size):
+            # The write has landed, and the next one compacts if this cannot.
+            with suppress(StateConflictError, StateUnavailableError):
+                self._compact(rewrite=False)
+
+    def remove(self, choose: Callable[[Versions], Sequence[Version]]) -> bool:
+        """Returns whether there were any. Their data stays until `purge` or `gc`."""
+        landed = self._stream.append(lambda: self._stream.fold.sound().drop(choose(self._stream.fold)))
+        return landed is not None
+
+    def clear(self) -> None:
+        fold = self._stream.fold
+        self._stream.append(lambda: [_forget(fold.entries)] if fold.entries else [])
+
+    def purge(self) -> None:
+        """Takes what was removed out of the store."""
+        self._compact(rewrite=True)
+
+    def _compact(self, *, rewrite: bool) -> None:
+        if not self._log.journal:
+            compact(self._log, self._stream.name, Entries, rewrite=rewrite)
+            self._stream.refresh()
+
+
+class Shelves:
+    """The shelves of one kind."""
+
+    def __init__(self, log: Log, kind: str) -> None:
+        self._log = log
+        self._prefix = f"data/{kind}/"
+        self.named = lru_cache(_OPEN_STREAMS)(self._open)
+
+    def __iter__(self) -> Iterator[Shelf]:
+        names = set(self._log.backend.list(self._prefix))
+        if self._log.journal:
+            names |= {name for name in self._log.journal.streams() if name.startswith(self._prefix)}
+        return (Shelf(self._log, name) for name in sorted(names))
+
+    def _open(self, name: str) -> Shelf:
+        values.check_name(name, "name")
+        stream = stream_name(self._prefix[:-1], name, readable=not self._log.sealed)
+        return Shelf(self._log, stream, name)
+
+
+def _record(version: Version) -> Record[Any]:
+    data = Raw(msgspec.json.encode(replace(version, id="")))
+    return Record(Event("version", data), step=version.id)
+
+
+def _forget(ids: Iterable[str]) -> Record[Any]:
+    return Record(Forget("deleted", tuple(sorted(ids))))

@@ -1,0 +1,153 @@
+"""AutoGen on Stateward: governed memory for an agent, and a team's state between jobs."""
+
+import asyncio
+import itertools
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Protocol
+
+from stateward.errors import StateNotFoundError
+from stateward.extras import needs
+from stateward.integrations._facts import join_key, relevance
+from stateward.integrations._versions import Shelves, Versions
+from stateward.log.records import Record
+from stateward.log.values import to_json
+
+with needs("autogen", "The AutoGen integration"):
+    from autogen_core import CancellationToken, Image
+    from autogen_core.memory import (
+        Memory,
+        MemoryContent,
+        MemoryMimeType,
+        MemoryQueryResult,
+        UpdateContextResult,
+    )
+    from autogen_core.model_context import ChatCompletionContext
+    from autogen_core.models import SystemMessage
+
+    from stateward.integrations._objects import Codec
+
+if TYPE_CHECKING:
+    from stateward import State
+
+__all__ = ["StatewardMemory", "load_team", "save_team"]
+
+_LONGEST_CHAIN = 50
+_MIME_TYPES = {kind.value: kind for kind in MemoryMimeType}
+
+
+class StatewardMemory(Memory):
+    """Each memory is a fact, and reaches the model only while its source stands.
+
+    The keys `source`, `ttl` and `tags` of a content's metadata are those of `memory.put`.
+    """
+
+    def __init__(self, state: "State", name: str, *, source: str) -> None:
+        self._memory = state.memory
+        self._prefix = join_key("autogen", name, "")
+        self._source = source
+        self._heading = f"Memories in {to_json(name)}, oldest first, as JSON:\n"
+        self._added = itertools.count()
+
+    async def add(
+        self, content: MemoryContent, cancellation_token: CancellationToken | None = None
+    ) -> None:
+        value = {
+            "content": content.content,
+            "mime_type": content.serialize_mime_type(content.mime_type),
+            "metadata": content.metadata,
+        }
+        if isinstance(content.content, Image):
+            value |= {"content": None, "image": content.content.to_base64()}
+        # The key sorts by time, then by the order of the calls, and is no other writer's.
+        key = f"{self._prefix}{time.time_ns()}-{next(self._added):06}-{os.urandom(4).hex()}"
+        given = content.metadata or {}
+        await asyncio.to_thread(
+            self._memory.put,
+            key,
+            value,
+            source=given.get("source", self._source),
+            ttl=given.get("ttl"),
+            tags=given.get("tags", ()),
+        )
+
+    async def query(
+        self,
+        query: str | MemoryContent = "",
+        cancellation_token: CancellationToken | None = None,
+        **kwargs: Any,
+    ) -> MemoryQueryResult:
+        """Gives those that share words with the query, best first. An empty query gives all."""
+        facts = await asyncio.to_thread(self._memory.list_states, self._prefix)
+        values = [fact.value for fact in facts]
+        if text := str(query.content if isinstance(query, MemoryContent) else query).strip():
+            scored = [(relevance(text, value["content"] or ""), value) for value in values]
+            values = [value for score, value in sorted(scored, key=lambda s: -s[0]) if score]
+        return MemoryQueryResult(results=[_content(value) for value in values])
+
+    async def update_context(self, model_context: ChatCompletionContext) -> UpdateContextResult:
+        """Replaces what it added before, or a revoked memory would stay in every later prompt."""
+        held = dict(await model_context.save_state())
+        kept = [message for message in held["messages"] if not self._is_own(message)]
+        if len(kept) < len(held["messages"]):
+            await model_context.load_state(held | {"messages": kept})
+        found = await self.query()
+        if texts := [m.content for m in found.results if isinstance(m.content, str | dict)]:
+            message = self._heading + "\n".join(map(to_json, texts))
+            await model_context.add_message(SystemMessage(content=message))
+        return UpdateContextResult(memories=found)
+
+    async def clear(self) -> None:
+        for fact in await asyncio.to_thread(self._memory.list_states, self._prefix):
+            with suppress(StateNotFoundError):
+                await asyncio.to_thread(self._memory.delete, fact.key)
+
+    async def close(self) -> None:
+        """The state is its opener's to close."""
+
+    def _is_own(self, message: Mapping[str, Any]) -> bool:
+        is_system: bool = message["type"] == "SystemMessage"
+        return is_system and message["content"].startswith(self._heading)
+
+
+def _content(value: dict[str, Any]) -> MemoryContent:
+    return MemoryContent(
+        content=Image.from_base64(value["image"]) if "image" in value else value["content"],
+        mime_type=_MIME_TYPES.get(value["mime_type"], value["mime_type"]),
+        metadata=value["metadata"],
+    )
+
+
+class _Team(Protocol):
+    async def save_state(self) -> Mapping[str, Any]: ...
+
+    async def load_state(self, state: Mapping[str, Any]) -> None: ...
+
+
+async def save_team(state: "State", name: str, team: _Team) -> None:
+    """Saves a team, or one agent. Only what changed since the last save is stored."""
+    parts = {"state": Codec().dump(dict(await team.save_state()), "the team's state")}
+    shelf = Shelves(state._engine.log, "autogen").named(name)
+
+    def decide(held: Versions) -> list[Record[Any]]:
+        # Only the newest state is ever loaded, so now and then it is stored whole.
+        dropped = held.drop(held.everything()[:-1]) if held.size() >= _LONGEST_CHAIN else []
+        return [*dropped, held.put((), "team", parts)]
+
+    await asyncio.to_thread(shelf.write, decide)
+
+
+async def load_team(state: "State", name: str, team: _Team) -> bool:
+    """Puts the saved state into `team`. Returns False, and leaves it alone, if there is none."""
+
+    def read() -> Any:
+        with Shelves(state._engine.log, "autogen").named(name).read() as held:
+            saved = held.get((), "team")
+            return Codec().load(held.value(saved, "state")) if saved else None
+
+    if (saved := await asyncio.to_thread(read)) is None:
+        return False
+    await team.load_state(saved)
+    return True

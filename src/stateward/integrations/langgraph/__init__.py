@@ -1,0 +1,9 @@
+"""LangGraph and LangChain on Stateward: a checkpointer, and a governed long-term store."""
+
+from stateward.extras import needs
+
+with needs("langgraph", "The LangGraph integration"):
+    from stateward.integrations.langgraph._saver import StatewardSaver
+    from stateward.integrations.langgraph._store import StatewardStore
+
+__all__ = ["StatewardSaver", "StatewardStore"]

@@ -1,0 +1,347 @@
+"""The checkpointer. A thread is a shelf, which holds two kinds of version.
+
+- A checkpoint: in the group `checkpoints, NAMESPACE`, keyed by its id and labelled with its
+  parent's. Its parts are its own fields, its metadata and each channel.
+- A write: in the group `writes, NAMESPACE, CHECKPOINT`, keyed by task and index and labelled with
+  the task's path and the channel. Its one part is the value.
+"""
+
+import asyncio
+import builtins
+import copy
+import re
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import (
+    WRITES_IDX_MAP,
+    BaseCheckpointSaver,
+    ChannelVersions,
+    Checkpoint,
+    CheckpointMetadata,
+    CheckpointTuple,
+    DeltaChannelHistory,
+    PendingWrite,
+    get_checkpoint_id,
+    get_checkpoint_metadata,
+)
+
+from stateward.errors import InvalidInputError
+from stateward.integrations._versions import Shelf, Shelves, Version, Versions
+from stateward.integrations.langgraph._codec import GraphCodec
+from stateward.log.records import Record
+
+if TYPE_CHECKING:
+    from stateward import State
+
+_CHANNEL = "channel:"
+_TASK_IDS = re.compile(r":[^|]*")
+
+
+class StatewardSaver(BaseCheckpointSaver[int]):
+    """Keeps a graph's checkpoints in `state`: `builder.compile(StatewardSaver(state))`."""
+
+    def __init__(self, state: "State") -> None:
+        super().__init__()
+        self._threads = Shelves(state._engine.log, "langgraph")
+        self._codec = GraphCodec()
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        with self._thread(config).read() as thread:
+            found = _find(thread, config)
+            return self._tuple(thread, found) if found else None
+
+    def list(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> Iterator[CheckpointTuple]:
+        wanted = (config or {}).get("configurable", {})
+        last = get_checkpoint_id(before) if before else None
+        found = []
+        for shelf in [self._thread(config)] if config and "thread_id" in wanted else self._threads:
+            with shelf.read() as thread:
+                found += [
+                    (version, shelf)
+                    for version in _checkpoints(thread)
+                    if wanted.get("checkpoint_ns") in (None, version.group[1])
+                    and wanted.get("checkpoint_id") in (None, version.key)
+                    and (not last or version.key < last)
+                    and (not filter or self._matches(thread, version, filter))
+                ]
+        found.sort(key=lambda pair: pair[0].key, reverse=True)
+        for version, shelf in found[:limit]:
+            # No lock is held while the caller has the tuple, so it may write between two.
+            with shelf.read(fresh=False) as thread:
+                current = thread.get(version.group, version.key)
+                loaded = self._tuple(thread, current) if current else None
+            if loaded:
+                yield loaded
+
+    def put(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        dump, group = self._codec.dump, ("checkpoints", _namespace(config))
+        own = {name: value for name, value in checkpoint.items() if name != "channel_values"}
+        parts = {
+            "checkpoint": dump(own, "the checkpoint"),
+            "metadata": dump(get_checkpoint_metadata(config, metadata), "the metadata"),
+        }
+        for channel, value in checkpoint["channel_values"].items():
+            parts[_CHANNEL + channel] = dump(value, f"the channel {channel}")
+        key, parent = checkpoint["id"], get_checkpoint_id(config) or ""
+        self._thread(config).write(
+            lambda thread: [
+                thread.put(group, key, parts, parent=thread.get(group, parent), label=(parent,))
+            ]
+        )
+        return _config(config["configurable"]["thread_id"], group[1], key)
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        group = ("writes", _namespace(config), config["configurable"]["checkpoint_id"])
+        # A write resembles the last one by the same node of the same subgraph, if any.
+        writer = f"{_TASK_IDS.sub('', group[1])} {task_path}"
+        dumped = {
+            WRITES_IDX_MAP.get(channel, index): (
+                {f"{writer} {channel}": self._codec.dump(value, f"the write to {channel}")},
+                (task_path, channel),
+            )
+            for index, (channel, value) in enumerate(writes)
+        }
+
+        def decide(thread: Versions) -> builtins.list[Record[Any]]:
+            # A task's first result stands. Errors and interrupts, below 0, replace earlier ones.
+            return [
+                thread.put(group, f"{task_id} {index}", parts, label=label)
+                for index, (parts, label) in dumped.items()
+                if index < 0 or not thread.get(group, f"{task_id} {index}")
+            ]
+
+        self._thread(config).write(decide)
+
+    def get_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        """The inherited method would ask the store again for each ancestor."""
+        histories: dict[str, DeltaChannelHistory] = {name: {"writes": []} for name in channels}
+        with self._thread(config).read() as thread:
+            start = _find(thread, config)
+            for version, lacking in _ancestors(thread, start, set(channels)) if start else ():
+                for write in reversed(self._writes(thread, version, lacking)):
+                    histories[write[1]]["writes"].append(write)
+                for name in lacking:
+                    if _CHANNEL + name in version.parts:
+                        histories[name]["seed"] = self._load(thread, version, _CHANNEL + name)
+        for history in histories.values():
+            history["writes"].reverse()
+        return histories
+
+    def delete_thread(self, thread_id: str) -> None:
+        shelf = self._threads.named(str(thread_id))
+        shelf.clear()
+        shelf.purge()
+
+    def delete_for_runs(self, run_ids: Sequence[str]) -> None:
+        runs = set(_several(run_ids, "run_ids"))
+
+        def choose(thread: Versions) -> builtins.list[Version]:
+            every = _checkpoints(thread)
+            doomed = {v.id for v in every if str(self._metadata(thread, v).get("run_id")) in runs}
+            for version in every:
+                parent = thread.get(version.group, version.label[0])
+                cut_off = version.id not in doomed and parent and parent.id in doomed
+                if cut_off and self._needed_by(thread, version):
+                    raise InvalidInputError(
+                        f"The thread {thread.shelf!r} has a DeltaChannel that is rebuilt from "
+                        "those runs. Prune or delete the thread instead."
+                    )
+            return _with_writes(thread, [version for version in every if version.id in doomed])
+
+        for shelf in self._threads if runs else ():
+            if shelf.remove(choose):
+                shelf.purge()
+
+    def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        with self._threads.named(str(source_thread_id)).read() as source:
+            versions = source.everything()
+        self._threads.named(str(target_thread_id)).write(lambda target: target.adopt(versions))
+
+    def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        """`keep_latest` also keeps the ancestors from which a `DeltaChannel` is rebuilt."""
+        if strategy not in ("keep_latest", "delete"):
+            raise InvalidInputError(f"The strategy is keep_latest or delete, not {strategy!r}.")
+
+        def choose(thread: Versions) -> builtins.list[Version]:
+            every = _checkpoints(thread)
+            latest = {v.group: v for v in sorted(every, key=lambda v: v.key)}.values()
+            kept = {v.id for last in latest for v in (last, *self._needed_by(thread, last))}
+            return _with_writes(thread, [version for version in every if version.id not in kept])
+
+        for thread_id in _several(thread_ids, "thread_ids"):
+            if strategy == "delete":
+                self.delete_thread(thread_id)
+            elif (shelf := self._threads.named(thread_id)).remove(choose):
+                shelf.purge()
+
+    def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> "StatewardSaver":
+        clone = copy.copy(self)
+        clone._codec = GraphCodec({*(self._codec.allowed or ()), *extra_allowlist})
+        return clone
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        return await asyncio.to_thread(self.get_tuple, config)
+
+    async def alist(
+        self,
+        config: RunnableConfig | None,
+        *,
+        filter: dict[str, Any] | None = None,
+        before: RunnableConfig | None = None,
+        limit: int | None = None,
+    ) -> AsyncIterator[CheckpointTuple]:
+        listing = self.list(config, filter=filter, before=before, limit=limit)
+        while found := await asyncio.to_thread(partial(next, listing, None)):
+            yield found
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        return await asyncio.to_thread(self.put, config, checkpoint, metadata, new_versions)
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        await asyncio.to_thread(self.put_writes, config, writes, task_id, task_path)
+
+    async def aget_delta_channel_history(
+        self, *, config: RunnableConfig, channels: Sequence[str]
+    ) -> Mapping[str, DeltaChannelHistory]:
+        walk = self.get_delta_channel_history
+        return await asyncio.to_thread(walk, config=config, channels=channels)
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        await asyncio.to_thread(self.delete_thread, thread_id)
+
+    async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
+        await asyncio.to_thread(self.delete_for_runs, run_ids)
+
+    async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
+        await asyncio.to_thread(self.copy_thread, source_thread_id, target_thread_id)
+
+    async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
+        await asyncio.to_thread(self.prune, thread_ids, strategy=strategy)
+
+    def _thread(self, config: RunnableConfig) -> Shelf:
+        return self._threads.named(str(config["configurable"]["thread_id"]))
+
+    def _load(self, thread: Versions, version: Version, part: str) -> Any:
+        return self._codec.load(thread.value(version, part))
+
+    def _metadata(self, thread: Versions, version: Version) -> Any:
+        return self._load(thread, version, "metadata")
+
+    def _matches(self, thread: Versions, version: Version, filter: dict[str, Any]) -> bool:
+        metadata = self._metadata(thread, version)
+        return all(metadata.get(name) == value for name, value in filter.items())
+
+    def _needed_by(self, thread: Versions, version: Version) -> builtins.list[Version]:
+        deltas = self._metadata(thread, version).get("counters_since_delta_snapshot") or ()
+        lacking = {name for name in deltas if _CHANNEL + name not in version.parts}
+        return [ancestor for ancestor, _ in _ancestors(thread, version, lacking)]
+
+    def _tuple(self, thread: Versions, version: Version) -> CheckpointTuple:
+        checkpoint = self._load(thread, version, "checkpoint")
+        checkpoint["channel_values"] = {
+            part.removeprefix(_CHANNEL): self._load(thread, version, part)
+            for part in version.parts
+            if part.startswith(_CHANNEL)
+        }
+        namespace, parent = version.group[1], version.label[0]
+        return CheckpointTuple(
+            _config(thread.shelf, namespace, version.key),
+            checkpoint,
+            self._metadata(thread, version),
+            _config(thread.shelf, namespace, parent) if parent else None,
+            self._writes(thread, version),
+        )
+
+    def _writes(
+        self, thread: Versions, checkpoint: Version, channels: Collection[str] | None = None
+    ) -> builtins.list[PendingWrite]:
+        """In the order in which the graph applied them: by path, task and index."""
+        ordered = []
+        for write in _writes_to(thread, checkpoint):
+            task, _, index = write.key.rpartition(" ")
+            [part], (path, channel) = write.parts, write.label
+            if channels is None or channel in channels:
+                pending = (task, channel, self._load(thread, write, part))
+                ordered.append(((path, task, int(index)), pending))
+        return [pending for _, pending in sorted(ordered, key=lambda pair: pair[0])]
+
+
+def _find(thread: Versions, config: RunnableConfig) -> Version | None:
+    checkpoints = thread.groups.get(("checkpoints", _namespace(config)), {})
+    return checkpoints.get(get_checkpoint_id(config) or max(checkpoints, default=""))
+
+
+def _checkpoints(thread: Versions) -> list[Version]:
+    return [version for version in thread.all() if version.group[0] == "checkpoints"]
+
+
+def _writes_to(thread: Versions, checkpoint: Version) -> list[Version]:
+    return list(thread.groups.get(("writes", checkpoint.group[1], checkpoint.key), {}).values())
+
+
+def _with_writes(thread: Versions, checkpoints: list[Version]) -> list[Version]:
+    return checkpoints + [write for each in checkpoints for write in _writes_to(thread, each)]
+
+
+def _ancestors(
+    thread: Versions, version: Version, lacking: set[str]
+) -> Iterator[tuple[Version, set[str]]]:
+    """Walks back until each channel has had a value. Gives the channels still without one."""
+    seen = {version.key}
+    while lacking and (parent := thread.get(version.group, version.label[0])):
+        if parent.key in seen:
+            return
+        seen.add(parent.key)
+        yield parent, lacking
+        version, lacking = parent, {name for name in lacking if _CHANNEL + name not in parent.parts}
+
+
+def _namespace(config: RunnableConfig) -> str:
+    return str(config["configurable"].get("checkpoint_ns") or "")
+
+
+def _config(thread_id: str, namespace: str, checkpoint_id: str) -> RunnableConfig:
+    where = {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": checkpoint_id}
+    return {"configurable": where}
+
+
+def _several(ids: Sequence[str], what: str) -> list[str]:
+    if isinstance(ids, str):
+        raise InvalidInputError(f"{what} is a list of ids, not one: write [{ids!r}].")
+    return [str(each) for each in ids]

@@ -1,0 +1,148 @@
+"""LangGraph's long-term store, on governed memory. An item is a fact."""
+
+import asyncio
+import operator
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from langgraph.store.base import (
+    BaseStore,
+    GetOp,
+    Item,
+    ListNamespacesOp,
+    MatchCondition,
+    Op,
+    PutOp,
+    Result,
+    SearchItem,
+    SearchOp,
+)
+
+from stateward.errors import (
+    InvalidInputError,
+    StateExpiredError,
+    StateNotFoundError,
+    StateSourceInvalidError,
+)
+from stateward.integrations._facts import join_key, relevance, split_key
+from stateward.memory.types import GovernedState
+
+if TYPE_CHECKING:
+    from stateward import State
+
+_ROOT = "langgraph"
+_OPERATORS = {
+    "$eq": operator.eq,
+    "$ne": operator.ne,
+    "$gt": operator.gt,
+    "$gte": operator.ge,
+    "$lt": operator.lt,
+    "$lte": operator.le,
+}
+
+
+class StatewardStore(BaseStore):
+    """What is put rests on `source`. Once that is revoked or expires, the item is not found."""
+
+    supports_ttl = True
+
+    def __init__(self, state: "State", *, source: str) -> None:
+        self._state = state
+        self._source = source
+        self._parents: list[str] = []
+
+    def citing(
+        self, source: str, *, derived_from: Iterable[tuple[tuple[str, ...], str]] = ()
+    ) -> "StatewardStore":
+        """The same store, whose puts rest on another source and on `(namespace, key)` items."""
+        view = StatewardStore(self._state, source=source)
+        view._parents = [_key(*parent) for parent in derived_from]
+        return view
+
+    def batch(self, ops: Iterable[Op]) -> list[Result]:
+        return [self._perform(op) for op in ops]
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        return await asyncio.to_thread(self.batch, ops)
+
+    def _perform(self, op: Op) -> Result:
+        if isinstance(op, GetOp):
+            return self._get(op)
+        if isinstance(op, SearchOp):
+            return self._search(op)
+        if isinstance(op, ListNamespacesOp):
+            return self._namespaces(op)
+        self._put(op)
+        return None
+
+    def _get(self, op: GetOp) -> Item | None:
+        try:
+            fact = self._state.memory.release_state_for_use(_key(op.namespace, op.key))
+        except (StateNotFoundError, StateSourceInvalidError, StateExpiredError):
+            return None
+        return Item(**_fields(fact))
+
+    def _put(self, op: PutOp) -> None:
+        memory, key = self._state.memory, _key(op.namespace, op.key)
+        if op.value is None:
+            with suppress(StateNotFoundError):
+                memory.delete(key)
+        else:
+            ttl = None if op.ttl is None else op.ttl * 60
+            value = dict(op.value)
+            memory.put(key, value, source=self._source, ttl=ttl, derived_from=self._parents)
+
+    def _search(self, op: SearchOp) -> list[SearchItem]:
+        items = [
+            SearchItem(**_fields(fact), score=relevance(op.query, fact.value) if op.query else None)
+            for fact in self._state.memory.list_states(_key(op.namespace_prefix, ""))
+            if _matches(fact.value, op.filter or {})
+        ]
+        items.sort(key=lambda item: (-(item.score or 0), item.namespace, item.key))
+        return items[op.offset : op.offset + op.limit]
+
+    def _namespaces(self, op: ListNamespacesOp) -> list[tuple[str, ...]]:
+        facts = self._state.memory.list_states(_key((), ""))
+        found = {
+            namespace[: op.max_depth]
+            for namespace in {tuple(split_key(fact.key)[1:-1]) for fact in facts}
+            if all(_fits(namespace, condition) for condition in op.match_conditions or ())
+        }
+        return sorted(found)[op.offset : op.offset + op.limit]
+
+
+def _key(namespace: tuple[str, ...], key: str) -> str:
+    return join_key(_ROOT, *namespace, key)
+
+
+def _fields(fact: GovernedState) -> dict[str, Any]:
+    _, *namespace, key = split_key(fact.key)
+    times = dict.fromkeys(("created_at", "updated_at"), fact.metadata.created_at)
+    return {"namespace": tuple(namespace), "key": key, "value": fact.value, **times}
+
+
+def _matches(value: Any, wanted: Any) -> bool:
+    if not isinstance(wanted, Mapping):
+        return bool(value == (list(wanted) if isinstance(wanted, tuple) else wanted))
+    return all(
+        _compares(value, name, operand)
+        if name.startswith("$")
+        else isinstance(value, dict) and _matches(value.get(name), operand)
+        for name, operand in wanted.items()
+    )
+
+
+def _compares(value: Any, name: str, operand: Any) -> bool:
+    if name not in _OPERATORS:
+        raise InvalidInputError(f"A filter's operators are {', '.join(_OPERATORS)}, not {name!r}.")
+    try:
+        return bool(_OPERATORS[name](value, operand))
+    except TypeError:
+        return False
+
+
+def _fits(namespace: tuple[str, ...], condition: MatchCondition) -> bool:
+    step = 1 if condition.match_type == "prefix" else -1
+    pairs = zip(condition.path[::step], namespace[::step], strict=False)
+    return len(namespace) >= len(condition.path) and all(p in ("*", name) for p, name in pairs)

@@ -1,0 +1,366 @@
+import asyncio
+import base64
+import operator
+import random
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+import numpy
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.channels.delta import DeltaChannel
+from langgraph.checkpoint.conformance import checkpointer_test, validate
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import entrypoint, task
+from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.types import Command, Send, interrupt
+from pydantic import BaseModel
+
+import stateward
+from stateward.errors import InvalidInputError
+from stateward.integrations.langgraph import StatewardSaver
+from stateward.log.entries import Entries
+from stateward.log.records import Event, Record
+from stateward.stores import Guarantees
+from stateward.stores.sqlite import SqliteStore
+
+URL = "sqlite:///state.db"
+THREAD = {"configurable": {"thread_id": "Order #1 / 状态"}}
+
+
+@pytest.fixture
+def saver(request):
+    """Each call opens the store anew, as the next job would."""
+
+    def saver():
+        state = stateward.open(URL)
+        request.addfinalizer(state.close)
+        return StatewardSaver(state)
+
+    return saver
+
+
+class Log(TypedDict):
+    log: Annotated[list, operator.add]
+
+
+def chain(*nodes, schema=Log):
+    builder = StateGraph(schema).add_sequence([(f"n{i}", node) for i, node in enumerate(nodes)])
+    return builder.add_edge(START, "n0")
+
+
+def says(word):
+    return lambda state: {"log": [word]}
+
+
+def asks(state):
+    return {"log": [interrupt({"question": "go on?"})]}
+
+
+def on_disk():
+    return b"".join(path.read_bytes() for path in Path().glob("state.db*"))
+
+
+def test_all_81_conformance_tests_pass(saver):
+    @checkpointer_test(name="StatewardSaver")
+    async def factory():
+        yield saver()
+
+    results = asyncio.run(validate(factory)).results.values()
+    assert [failure for result in results for failure in result.failures] == []
+    assert sum(result.tests_passed for result in results) == 81
+
+
+def test_an_interrupt_is_answered_by_a_later_job(saver):
+    builder = chain(says("a"), asks, says("c"))
+    paused = builder.compile(saver()).invoke({"log": []}, THREAD)
+    later = builder.compile(saver())
+    assert list(later.get_state(THREAD).interrupts) == paused["__interrupt__"]
+    assert later.invoke(Command(resume="yes"), THREAD) == {"log": ["a", "yes", "c"]}
+
+
+def test_an_interrupt_in_a_subgraph_is_answered_asynchronously(saver):
+    builder = chain(says("outer"), chain(says("inner"), asks).compile())
+
+    async def both():
+        await builder.compile(saver()).ainvoke({"log": []}, THREAD)
+        later = builder.compile(saver())
+        inside = (await later.aget_state(THREAD, subgraphs=True)).tasks[0].state
+        assert (inside.values, inside.next) == ({"log": ["outer", "inner"]}, ("n1",))
+        return await later.ainvoke(Command(resume="yes"), THREAD)
+
+    assert asyncio.run(both()) == {"log": ["outer", "outer", "inner", "yes"]}
+
+
+def test_time_travel_forks_as_with_langgraphs_own_saver(saver):
+    def travel(saver):
+        builder = chain(says("a"), says("b"), says("c"))
+        builder.compile(saver()).invoke({"log": []}, THREAD)
+        graph = builder.compile(saver())
+        past = next(s for s in graph.get_state_history(THREAD) if s.next == ("n1",))
+        assert graph.invoke(None, graph.update_state(past.config, {"log": ["fork"]})) == {
+            "log": ["a", "fork", "b", "c"]
+        }
+        history = builder.compile(saver()).get_state_history(THREAD)
+        return [(s.values, s.next, s.metadata, [t.result for t in s.tasks]) for s in history]
+
+    reference = InMemorySaver()
+    assert travel(saver) == travel(lambda: reference)
+
+
+def test_finished_branches_are_not_run_again_after_one_fails(saver):
+    calls, broken = [], [2]
+
+    def work(number):
+        calls.append(number)
+        if number in broken:
+            raise RuntimeError("flaky")
+        return {"log": [number]}
+
+    builder = StateGraph(Log).add_node(work)
+    builder.add_conditional_edges(START, lambda _: [Send("work", n) for n in range(3)])
+    with pytest.raises(RuntimeError):
+        builder.compile(saver()).invoke({"log": []}, THREAD | {"max_concurrency": 1})
+    broken.clear()
+    assert builder.compile(saver()).invoke(None, THREAD) == {"log": [0, 1, 2]}
+    assert sorted(calls) == [0, 1, 2, 2]
+
+
+def test_the_functional_api_replays_its_tasks(saver):
+    calls = []
+
+    @task
+    def fetch():
+        calls.append("fetch")
+        return (1, 2)
+
+    def flow(_):
+        return [fetch().result(), interrupt("go on?")]
+
+    entrypoint(saver())(flow).invoke("start", THREAD)
+    assert entrypoint(saver())(flow).invoke(Command(resume="yes"), THREAD) == [(1, 2), "yes"]
+    assert calls == ["fetch"]
+
+
+@dataclass
+class Parcel:
+    grams: int
+
+
+class Order(BaseModel):
+    parcels: list[Parcel]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "a\x00b",
+        "a\ud800b",
+        2**64,
+        Order(parcels=[Parcel(5)]),
+        AIMessage("", tool_calls=[{"name": "look", "args": {"at": 1}, "id": "c1"}]),
+    ],
+    ids=ascii,
+)
+def test_values_come_back_as_they_were(saver, value):
+    builder = chain(says(value))
+    builder.compile(saver()).invoke({"log": []}, THREAD)
+    assert builder.compile(saver()).get_state(THREAD).values == {"log": [value]}
+
+
+def test_arrays_come_back(saver):
+    builder = chain(says(numpy.eye(2)))
+    builder.compile(saver()).invoke({"log": []}, THREAD)
+    assert builder.compile(saver()).get_state(THREAD).values["log"][0].tolist() == [[1, 0], [0, 1]]
+
+
+def test_what_cannot_be_stored_is_named(saver):
+    with pytest.raises(InvalidInputError, match=r"log.*\[0\]\['file'\], of type module"):
+        chain(says({"file": sys})).compile(saver()).invoke({"log": []}, THREAD)
+
+
+def test_a_message_changed_in_place_leaves_earlier_checkpoints_alone(saver):
+    def edit(state):
+        state["messages"][0].content = "edited"
+        return {"messages": [state["messages"][0]]}
+
+    builder = chain(lambda _: {}, edit, schema=MessagesState)
+    builder.compile(saver()).invoke(
+        {"messages": [HumanMessage("typed")]}, THREAD, durability="sync"
+    )
+    history = list(builder.compile(saver()).get_state_history(THREAD))
+    assert [s.values["messages"][0].content for s in history[:3]] == ["edited", "typed", "typed"]
+
+
+def test_strict_mode_rebuilds_only_the_graphs_own_types(saver):
+    builder = chain(says(Parcel(5)))
+    builder.compile(saver()).invoke({"log": []}, THREAD)
+    assert saver().with_allowlist([(Parcel.__module__, "Parcel")]).get_tuple(THREAD)
+    with pytest.raises(InvalidInputError, match="Parcel"):
+        saver().with_allowlist([]).get_tuple(THREAD)
+
+
+def test_a_half_read_listing_does_not_block_a_write(saver):
+    shared = saver()
+    graph = chain(says("a")).compile(shared)
+    graph.invoke({"log": []}, THREAD)
+    listing = shared.list(THREAD)
+    next(listing)
+    assert graph.invoke({"log": []}, THREAD) == {"log": ["a", "a"]}
+    assert len(list(listing)) == 2
+
+
+def test_two_writers_of_one_thread_lose_nothing(saver):
+    graphs = [chain(*map(says, "abcde")).compile(saver()) for _ in range(2)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda graph: graph.invoke({"log": []}, THREAD), graphs))
+    assert len(list(saver().list(THREAD))) == 2 * 7
+
+
+def test_a_deleted_thread_leaves_the_store_and_can_start_again(saver):
+    first = chain(says("a")).compile(saver())
+    noise = random.Random(0).randbytes(200_000)
+    first.invoke({"log": [noise]}, THREAD)
+    saver().delete_thread(THREAD["configurable"]["thread_id"])
+    assert len(on_disk()) < len(noise)
+    assert list(saver().list(None)) == []
+    assert first.invoke({"log": []}, THREAD) == {"log": ["a"]}
+
+
+def test_pruning_keeps_what_a_delta_channel_is_rebuilt_from(saver):
+    class Deltas(TypedDict):
+        log: Annotated[list, DeltaChannel(lambda log, new: sum(new, log), snapshot_frequency=4)]
+
+    builder = chain(*map(says, "abcdef"), schema=Deltas)
+    builder.compile(saver()).invoke({"log": ["start"]}, THREAD)
+    before = len(list(saver().list(THREAD)))
+    saver().prune([THREAD["configurable"]["thread_id"]])
+    assert builder.compile(saver()).get_state(THREAD).values == {"log": ["start", *"abcdef"]}
+    assert len(list(saver().list(THREAD))) < before
+
+
+def test_a_transcript_of_1000_steps_takes_under_10_mb():
+    noise = random.Random(0)
+    builder = chain(lambda _: {"log": [noise.randbytes(1024).hex()]})
+    builder.add_conditional_edges("n0", lambda state: "n0" if len(state["log"]) < 1000 else END)
+    with stateward.open(URL) as state:
+        graph = builder.compile(StatewardSaver(state))
+        written = graph.invoke({"log": []}, THREAD | {"recursion_limit": 2000}, durability="sync")
+    assert len(on_disk()) < 10_000_000
+    with stateward.open(URL) as state:
+        assert builder.compile(StatewardSaver(state)).get_state(THREAD).values == written
+
+
+def test_a_transcript_that_passes_through_a_subgraph_is_not_stored_at_each_call():
+    noise = random.Random(0)
+    inner = chain(lambda _: {"messages": [noise.randbytes(4096).hex()]}, schema=MessagesState)
+    builder = chain(inner.compile(), schema=MessagesState)
+    builder.add_conditional_edges("n0", lambda state: "n0" if len(state["messages"]) < 40 else END)
+    with stateward.open(URL) as state:
+        builder.compile(StatewardSaver(state)).invoke({"messages": []}, THREAD)
+    # One copy at each call would take 40 * 20 * 4096 bytes, even compressed.
+    assert len(on_disk()) < 2_000_000
+
+
+KILLED = """
+import operator, os, sys
+from typing import Annotated, TypedDict
+from langgraph.graph import START, StateGraph
+import stateward
+from stateward.integrations.langgraph import StatewardSaver
+
+class Log(TypedDict):
+    log: Annotated[list, operator.add]
+
+def node(name):
+    def run(state):
+        print(name, flush=True)
+        if name == sys.argv[2]:
+            os.kill(os.getpid(), 9)
+        return {"log": [name]}
+    return name, run
+
+with stateward.open(sys.argv[1]) as state:
+    builder = StateGraph(Log).add_sequence([*map(node, "abcd")]).add_edge(START, "a")
+    graph, thread = builder.compile(StatewardSaver(state)), {"configurable": {"thread_id": "1"}}
+    start = None if graph.get_state(thread).next else {"log": []}
+    print("".join(graph.invoke(start, thread, durability="sync")["log"]))
+"""
+
+
+def test_a_graph_survives_sigkill_on_a_git_branch(tmp_path, monkeypatch):
+    subprocess.run(["git", "init", "-q", "--bare", "remote.git"], check=True)
+
+    def job(dies_at):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"runner-{dies_at}"))
+        command = [sys.executable, "-c", KILLED, f"git+file://{tmp_path}/remote.git", dies_at]
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        return done.returncode, done.stdout.split()
+
+    assert job("c") == (-signal.SIGKILL, ["a", "b", "c"])
+    assert job("never") == (0, ["c", "d", "abcd"])
+
+
+def test_threads_survive_gc_and_verify(saver):
+    builder = chain(says("a"), asks)
+    builder.compile(saver()).invoke({"log": []}, THREAD)
+    before = list(saver().list(THREAD))
+    with stateward.open(URL) as state:
+        assert state.gc().compacted_streams
+        state.verify()
+    assert list(saver().list(THREAD)) == before
+    assert builder.compile(saver()).invoke(Command(resume="yes"), THREAD) == {"log": ["a", "yes"]}
+
+
+def test_a_key_seals_the_state_and_the_threads_name(saver, monkeypatch):
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", base64.b64encode(bytes(range(32))).decode())
+    Path(".github").mkdir()
+    Path(".github/stateward.yml").write_text("state: {compression: none}")
+    thread = {"configurable": {"thread_id": "confidential"}}
+    chain(says("confidential")).compile(saver()).invoke({"log": []}, thread)
+    assert b"confidential" not in on_disk()
+    assert next(saver().list(None)).checkpoint["channel_values"] == {"log": ["confidential"]}
+
+
+def test_a_read_only_job_resumes_from_its_proposals(saver):
+    builder = chain(says("a"), asks)
+    with stateward.open(URL, proposals="proposals") as state:
+        builder.compile(StatewardSaver(state)).invoke({"log": []}, THREAD)
+    assert saver().get_tuple(THREAD) is None
+    with stateward.open(URL, proposals="proposals") as state:
+        assert len(list(StatewardSaver(state).list(None))) == 3
+        graph = builder.compile(StatewardSaver(state))
+        assert graph.invoke(Command(resume="yes"), THREAD) == {"log": ["a", "yes"]}
+
+
+def test_a_thread_with_an_unreadable_record_is_refused_until_deleted(saver):
+    chain(says("a")).compile(saver()).invoke({"log": []}, THREAD)
+    with stateward.open(URL) as state:
+        log = state._engine.log
+        stream = log.stream(log.streams()[-1], Entries())
+        stream.append(lambda: [Record(Event("version"), step="odd")])
+    with pytest.raises(stateward.StateIntegrityError, match="cannot read"):
+        saver().get_tuple(THREAD)
+    saver().delete_thread(THREAD["configurable"]["thread_id"])
+    assert saver().get_tuple(THREAD) is None
+
+
+def test_a_long_thread_on_a_remote_store_is_packed_and_keeps_its_history():
+    store = SqliteStore("state.db")
+    store.guarantees = Guarantees(local=False)
+    builder = chain(lambda state: {"log": [len(state["log"])]})
+    builder.add_conditional_edges("n0", lambda state: "n0" if len(state["log"]) < 270 else END)
+    with closing(store), stateward.open(store) as state:
+        builder.compile(StatewardSaver(state)).invoke(
+            {"log": []}, THREAD | {"recursion_limit": 999}
+        )
+        [stream] = store.list("data/")
+        assert store.load(stream, 0, 0).floor > 0
+        history = builder.compile(StatewardSaver(state)).get_state_history(THREAD)
+        assert [s.values["log"] for s in history][:-1] == [[*range(n)] for n in range(270, -1, -1)]

@@ -1,0 +1,120 @@
+import asyncio
+
+import pytest
+from langchain.agents import create_agent
+from langchain.tools import ToolRuntime, tool
+from langchain_core.language_models.fake_chat_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
+from langgraph.store.memory import InMemoryStore
+from support.tools import wait_until
+
+import stateward
+from stateward.integrations.langgraph import StatewardSaver, StatewardStore
+
+URL = "sqlite:///state.db"
+
+
+@pytest.fixture
+def state():
+    with stateward.open(URL) as state:
+        yield state
+
+
+@pytest.fixture
+def store(state):
+    return StatewardStore(state, source="agent")
+
+
+def test_it_answers_as_langgraphs_own_store(store):
+    def use(store):
+        for namespace, key, value in [
+            (("a",), "b:c", {"n": 1, "tags": ["x"]}),
+            (("a",), "gone", {"n": 9}),
+            (("a", "b"), "c", {"n": 2, "deep": {"ok": True}}),
+            (("a:b",), "c.d", {"n": 3}),
+            (("ab", "状态"), "c", {"n": 4}),
+        ]:
+            store.put(namespace, key, value)
+        store.delete(("a",), "gone")
+        store.delete(("a",), "never there")
+        searches = [
+            store.search(()),
+            store.search(("a",)),
+            store.search(("a", "b")),
+            store.search((), filter={"n": {"$gte": 2, "$lt": 4}}),
+            store.search((), filter={"deep": {"ok": True}}),
+            store.search((), filter={"tags": ["x"], "n": {"$ne": 5}}),
+            store.search((), limit=2, offset=1),
+            [store.get(("a",), "b:c"), store.get(("a:b",), "c.d")],
+        ]
+        return (
+            [[(item.namespace, item.key, item.value) for item in found] for found in searches],
+            store.get(("a",), "gone"),
+            store.list_namespaces(),
+            store.list_namespaces(max_depth=1, offset=1),
+            store.list_namespaces(prefix=("a", "*")),
+            store.list_namespaces(suffix=("状态",)),
+        )
+
+    assert use(store) == use(InMemoryStore())
+
+
+def test_an_item_falls_with_its_source_and_with_what_it_was_derived_from(state, store):
+    store.citing("scan").put(("risk",), "order", {"level": "low"})
+    store.citing("agent", derived_from=[(("risk",), "order")]).put(("plan",), "order", {"go": True})
+    store.put(("notes",), "order", {"text": "fragile"})
+    state.memory.revoke_source("scan")
+    assert store.get(("risk",), "order") is None
+    assert asyncio.run(store.aget(("plan",), "order")) is None
+    assert [item.namespace for item in store.search(())] == [("notes",)]
+    assert store.list_namespaces() == [("notes",)]
+
+
+def test_time_to_live_is_in_minutes(store):
+    store.put(("a",), "brief", {}, ttl=0.001)
+    store.put(("a",), "long", {}, ttl=10)
+    wait_until(lambda: store.get(("a",), "brief") is None, "the item to expire")
+    assert [item.key for item in store.search(("a",))] == ["long"]
+
+
+def test_a_query_ranks_by_shared_words(store):
+    for key, drink in enumerate(["coffee", "black tea", "Green tea"]):
+        store.put(("drinks",), str(key), {"likes": drink})
+    assert [item.key for item in store.search(("drinks",), query="green tea?")] == ["2", "1", "0"]
+
+
+class ScriptedModel(GenericFakeChatModel):
+    def bind_tools(self, tools, **rest):
+        return self
+
+
+@tool
+def remember(allergy: str, runtime: ToolRuntime) -> str:
+    """Notes an allergy from the intake form."""
+    runtime.store.citing("intake-form-7").put(("guests", "ada"), "allergy", {"to": allergy})
+    return "noted"
+
+
+@tool
+def recall(runtime: ToolRuntime) -> str:
+    """Tells what is known of the guest."""
+    return str([item.value for item in runtime.store.search(("guests", "ada"))])
+
+
+def test_a_langchain_agent_recalls_a_fact_only_while_its_source_stands(state):
+    def job(name, **args):
+        replies = [AIMessage("", tool_calls=[{"name": name, "args": args, "id": "1"}]), "done"]
+        with stateward.open(URL) as state:
+            agent = create_agent(
+                ScriptedModel(messages=iter(replies)),
+                [remember, recall],
+                checkpointer=StatewardSaver(state),
+                store=StatewardStore(state, source="concierge"),
+            )
+            return agent.invoke({"messages": ["hi"]}, {"configurable": {"thread_id": "1"}})
+
+    job("remember", allergy="nuts")
+    assert job("recall")["messages"][-2].content == "[{'to': 'nuts'}]"
+    state.memory.revoke_source("intake-form-7")
+    messages = job("recall")["messages"]
+    assert (messages[-2].content, len(messages)) == ("[]", 12)
