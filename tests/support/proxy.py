@@ -28,6 +28,7 @@ class Proxy:
         self._partitioned = False
         self._marker = None
         self._skip = 0
+        self._hang_at = None
         threading.Thread(target=self._accept, daemon=True).start()
 
     def drop_reply(self, marker=b"", skip=0):
@@ -40,6 +41,10 @@ class Proxy:
 
     def hang(self):
         self._flowing.clear()
+
+    def hang_after(self, round_trips):
+        """Hangs once `round_trips` has reached this count."""
+        self._hang_at = round_trips
 
     def partition(self):
         with self._lock:
@@ -118,6 +123,9 @@ class Proxy:
             self.round_trips += link.asked
             self.dropped += link.doomed
             link.asked = False
+            if self.round_trips == self._hang_at:
+                self._hang_at = None
+                self.hang()
             return not link.doomed
 
 
