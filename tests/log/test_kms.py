@@ -2,6 +2,7 @@ import pytest
 from support.proxy import Proxy
 from support.servers import use
 
+import stateward
 from stateward.errors import EncryptionKeyError, InvalidInputError, StateServiceUnavailableError
 from stateward.log.kms import KmsKey
 
@@ -55,3 +56,20 @@ def test_an_outage_is_not_a_wrong_key(moto, arn, monkeypatch):
             key.unwrap(wrapped, "store")
         proxy.heal()
         assert key.unwrap(wrapped, "store") == DATA_KEY
+
+
+def test_a_store_is_sealed_under_it(moto, arn, monkeypatch, tmp_path):
+    config = tmp_path / "stateward.yml"
+    config.write_text('state_persistence: {encryption: {enabled: true, kms_key: "${KEY}"}}')
+    monkeypatch.setenv("KEY", arn)
+    with stateward.open("sqlite:///state.db", config=config) as state:
+        state.memory.put("key", "plain words", source="test")
+    assert b"plain words" not in (tmp_path / "state.db").read_bytes()
+    with stateward.open("sqlite:///state.db", config=config) as state:
+        assert state.memory.release_state_for_use("key").value == "plain words"
+    monkeypatch.setenv("KEY", "a local key that is long enough")
+    with (
+        stateward.open("sqlite:///state.db", config=config) as state,
+        pytest.raises(EncryptionKeyError),
+    ):
+        state.memory.release_state_for_use("key")

@@ -1,6 +1,7 @@
 """Each server store under a dropped reply, a hang, a partition and SIGKILL of its server."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -9,7 +10,8 @@ from support.proxy import Proxy
 from support.servers import KINDS, use
 from support.tools import wait_until
 
-from stateward import stores
+import stateward
+from stateward import ReadPolicy, stores
 from stateward.errors import StateConflictError, StateServiceUnavailableError
 
 
@@ -112,3 +114,61 @@ class TestClient:
                 writer.result()
                 stored = commits(store, f"s{number}")
                 assert stored == [b"%d" % head * 500 for head in range(acknowledged[number])]
+
+
+class TestEngine:
+    def test_a_dropped_reply_is_read_back_and_not_doubled(self, server, proxy):
+        charges = []
+        with stateward.open(server.url(proxy.port)) as state:
+            state.memory.put("warm", 0, source="test")
+            proxy.drop_reply()
+            state.memory.put("key", 1, source="test", if_generation=0)
+            with state.run("order") as run:
+                run.step("warm", int)
+                proxy.drop_reply()
+                run.effect("charge", lambda idempotency_key: charges.append(proxy.drop_reply()))
+            assert (proxy.dropped, len(charges), len(state.memory.history("key"))) == (3, 1, 1)
+            state.verify()
+
+    @pytest.mark.parametrize("fault", ["hang", "partition"])
+    def test_reads_fail_closed_and_then_see_what_they_missed(self, server, proxy, fault):
+        url = server.url(proxy.port)
+        direct = url.replace(f":{proxy.port}", f":{server.port}")
+        with stateward.open(f"{url}&timeout=120") as state, stateward.open(direct) as other:
+            state.memory.put("key", "ok", source="check")
+            getattr(proxy, fault)()
+            other.memory.revoke_source("check")
+            started = time.monotonic()
+            with pytest.raises(StateServiceUnavailableError):
+                state.memory.get_state("key", ReadPolicy(consistency="strong", timeout_ms=200))
+            assert time.monotonic() - started < 9  # The read's deadline, not the store's.
+            proxy.heal()
+            with pytest.raises(stateward.StateSourceInvalidError):
+                patiently(lambda: state.memory.release_state_for_use("key"))
+
+    @pytest.mark.parametrize("server", ["postgres", "redis", "etcd"], indirect=True)
+    def test_a_run_rides_out_a_killed_server(self, server):
+        ran, restarted = [], threading.Event()
+
+        def work():
+            with state.run("long") as run:
+                while not run.step("tick", tick):
+                    pass
+
+        def tick():
+            ran.append(state.memory.put("count", len(ran) + 1, source="test"))
+            return restarted.is_set()
+
+        with stateward.open(server.url()) as state, ThreadPoolExecutor(1) as pool:
+            state._engine.log.backend.patience = 120  # A loaded machine restarts it slowly.
+            worker = pool.submit(work)
+            try:
+                wait_until(lambda: len(ran) > 10 or worker.done(), "steps")
+                server.kill()
+                server.start()
+            finally:
+                restarted.set()
+            worker.result()
+            count = state.memory.release_state_for_use("count")
+            assert count.value == count.metadata.generation_id == len(ran)
+            state.verify()

@@ -7,6 +7,7 @@ from psycopg.conninfo import conninfo_to_dict
 from support.proxy import Proxy
 from support.servers import Postgres, certificate_files, shared
 
+import stateward
 from stateward import stores
 from stateward.errors import InvalidInputError, StateAccessDeniedError, StateIntegrityError
 from stateward.stores import Page
@@ -59,6 +60,18 @@ def test_a_save_and_a_load_are_one_round_trip_each(server):
             store.save("main", expected, b"next")
         assert len(store.load("main", 0, 100).commits) == 21
         assert proxy.round_trips - before == 21
+
+
+def test_a_step_is_one_round_trip(server):
+    with (
+        Proxy(server.port) as proxy,
+        stateward.open(server.url(proxy.port)) as state,
+        state.run("counted") as run,
+    ):
+        before = proxy.round_trips
+        for number in range(20):
+            run.step("step", abs, number)
+        assert proxy.round_trips - before == 20
 
 
 def test_threads_share_a_bounded_pool(server):
