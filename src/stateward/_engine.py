@@ -65,7 +65,8 @@ class Engine:
 
     def index_path(self) -> str:
         """One file for each place where a store can be. The store's id is checked inside it."""
-        if not self.url:
+        # One `artifact:` URL means another history in each workflow, branch and full re-run.
+        if not self.url or not self.log.backend.guarantees.arbitrates:
             return ""
         place = getattr(self.log.backend.store, "path", None) or self.url
         if self.url.lower().startswith(("git+", "langgraph+")) and "://" not in self.url:

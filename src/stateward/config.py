@@ -11,7 +11,7 @@ from stateward.errors import InvalidInputError
 T = TypeVar("T")
 
 DEFAULT_STORE = "sqlite:///.stateward/state.db"
-_ENGINES = {"sqlite": DEFAULT_STORE, "git": "git+origin", "artifact": "artifact:"}
+_ENGINES = {"sqlite": DEFAULT_STORE, "git": "git+origin"}
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -64,6 +64,8 @@ class Config(Section, frozen=True):
         engine, external = self.state_persistence.engine, self.state_persistence.external
         if engine == "external" or (external and not engine):
             return _external_url(external)
+        if engine == "artifact":
+            return f"artifact:?keep={self.state.retention_steps}"
         return _ENGINES[engine or "sqlite"]
 
     def namespace(self) -> str:
