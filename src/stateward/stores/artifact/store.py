@@ -26,6 +26,7 @@ from stateward.stores.artifact.scope import Scope
 from stateward.stores.artifact.shelf import SHARD_BYTES, Copy, Run, Shelf
 from stateward.stores.protocol import Guarantees, Note, Page
 
+_OPENING = 5
 _OTHER_RUNS_INTERVAL = 300
 _MAX_BYTES = 500_000_000
 
@@ -79,6 +80,8 @@ class ArtifactStore:
     def __init__(self, shelf: Shelf, clock: Clock) -> None:
         self._shelf, self._ledger, self._clock = shelf, shelf.ledger, clock
         self._state, self._progress = State(), _Progress()
+        self._opened: set[str] = set()
+        self._opening_until = 0.0
 
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
         self._shelf.require_writable()
@@ -90,12 +93,12 @@ class ArtifactStore:
             self._publish(run, change.stamp, self._state.changed(change, SHARD_BYTES))
 
     def load(self, stream: str, after: int, limit: int) -> Page:
-        found = self._current().stream(stream)
+        found = self._current(stream).stream(stream)
         start = max(0, after - found.floor)
         return Page(found.floor, found.head, found.commits[start : start + limit])
 
     def list(self, prefix: str) -> Sequence[str]:
-        streams = self._current().streams
+        streams = self._current("").streams
         return sorted(name for name in streams if name.startswith(prefix) and streams[name].commits)
 
     def trim(self, stream: str, through: int) -> None:
@@ -143,11 +146,19 @@ class ArtifactStore:
     def close(self) -> None:
         self._shelf.close()
 
-    def _current(self) -> State:
+    def _current(self, stream: str) -> State:
         with self._ledger.locked():
             self._recall()
-            if self._progress.unsure or self._other_runs_due() or self._ledger.may_look():
+            # Opening a run reads several streams in a row, and the first look serves them all.
+            opening = stream not in self._opened and self._clock.monotonic() < self._opening_until
+            if (
+                self._progress.unsure
+                or self._other_runs_due()
+                or (not opening and self._ledger.may_look())
+            ):
                 self._catch_up()
+            self._opening_until = self._opening_until or self._clock.monotonic() + _OPENING
+            self._opened.add(stream)
             return self._state
 
     def _other_runs_due(self) -> bool:
