@@ -108,8 +108,9 @@ def _tidy(raw: Any, info: Any) -> Any:
     if isinstance(info, kinds.Metadata):
         return _tidy(raw, info.type)
     if isinstance(info, kinds.UnionType):
+        only = sum(not isinstance(option, kinds.NoneType) for option in info.types) == 1
         for option in info.types:
-            if isinstance(raw, dict | list) or isinstance(option, kinds.LiteralType):
+            if only or isinstance(raw, dict | list) or isinstance(option, kinds.LiteralType):
                 raw = _tidy(raw, option)
     elif isinstance(info, kinds.LiteralType) and isinstance(raw, str):
         spelled = raw.strip().lower()

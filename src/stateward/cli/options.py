@@ -17,7 +17,7 @@ Command = Callable[..., Any]
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def with_engine(command: Command) -> Command:
+def with_engine(command: Command, proposals: str | None = None) -> Command:
     """Adds `--store`, `--config` and `--namespace`, and passes the open engine first."""
 
     @click.option("--store", metavar="URL", help="The store. Default: STATEWARD_STORE, the config.")
@@ -29,12 +29,17 @@ def with_engine(command: Command) -> Command:
         from stateward.stores import redact
 
         store = store or click.get_current_context().find_root().params.get("store")
-        with Engine(store, config=config, namespace=namespace) as engine:
+        with Engine(store, config=config, namespace=namespace, proposals=proposals) as engine:
             given = {"store": store and redact(store), "config": config, "namespace": namespace}
             engine.options = "".join(f" --{k} {shlex.quote(v)}" for k, v in given.items() if v)
             return command(engine, **options)
 
     return opened
+
+
+def with_trusted_engine(command: Command) -> Command:
+    """For `apply`, which writes to the store even where STATEWARD_PROPOSALS is set for all jobs."""
+    return with_engine(command, proposals="")
 
 
 def with_caller(command: Command) -> Command:

@@ -73,7 +73,7 @@ class Attempt:
 
     # Beginning and ending.
 
-    def take_over(self, *, upkeep: bool = False) -> None:
+    def take_over(self, *, upkeep: bool = False, reason: str = "") -> None:
         """`upkeep` is for work on the run's record, which an ended run allows too."""
 
         def claim() -> list[Record[Any]]:
@@ -91,7 +91,7 @@ class Attempt:
                 mirrored=False,
             )
             if not upkeep:
-                state = replace(state, status="running", reason="", message="", remedy="")
+                state = replace(state, status="running", reason=reason, message="", remedy="")
             return [self.make(state)]
 
         def begin() -> list[Record[Any]]:

@@ -59,7 +59,7 @@ def redo(attempt: Attempt, pointer: str, by: str) -> list[Record[Any]]:
                 r.kind,
             )
             for r in effects
-            if r.payload.relied
+            if r.payload.relied and not attempt.log.journal
         ),
     ]
 

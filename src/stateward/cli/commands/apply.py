@@ -1,0 +1,91 @@
+import shlex
+import sys
+from typing import TYPE_CHECKING
+
+import click
+from msgspec.structs import replace
+
+from stateward import config
+from stateward.cli.options import as_json, with_caller, with_trusted_engine
+from stateward.cli.output import say, show, show_json
+from stateward.cli.scripts import load_script
+from stateward.documents import read_bytes
+from stateward.log.journal import MAX_BYTES
+from stateward.log.values import to_json
+from stateward.memory.types import AgentContext
+from stateward.proposals.apply import Application, Report
+from stateward.proposals.checks import Rules
+from stateward.proposals.facts import Choices
+from stateward.runs.kinds import EffectKind
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+
+
+@click.command()
+@click.argument("file")
+@click.option("--allow", multiple=True, metavar="KIND", help="Allow this effect kind too.")
+@click.option("--kinds", metavar="FILE.py", help="Register the EffectKinds that this file defines.")
+@click.option("--run", "only", multiple=True, metavar="ID", help="Accept work for this run only.")
+@click.option("--skip", multiple=True, metavar="KEY", help="Leave out the writes to this key.")
+@click.option("--overwrite", multiple=True, metavar="KEY", help="Write it at any generation.")
+@click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
+@as_json
+@with_trusted_engine
+@with_caller
+def command(
+    engine: "Engine",
+    file: str,
+    allow: tuple[str, ...],
+    kinds: str | None,
+    only: tuple[str, ...],
+    skip: tuple[str, ...],
+    overwrite: tuple[str, ...],
+    dry_run: bool,
+    as_json: bool,
+    context: AgentContext,
+) -> None:
+    """Check and apply what a read-only job wrote under STATEWARD_PROPOSALS=FILE.
+
+    Applying a file again changes nothing, and goes on with whatever was left.
+
+    \b
+    Example:
+      stateward apply proposals.jsonl --allow comment --dry-run
+    """
+    rules = config.section(engine.config.proposals, Rules, "proposals")
+    rules = replace(rules, effects=[*rules.effects, *allow])
+    for defined in vars(load_script(kinds)).values() if kinds else ():
+        if isinstance(defined, EffectKind):
+            engine.kinds.register(defined)
+    flags = [f"--allow={kind}" for kind in allow] + ([f"--kinds={kinds}"] if kinds else [])
+    application = Application(
+        engine.runs,
+        rules,
+        context,
+        choices=Choices(skip, overwrite),
+        only=only,
+        dry_run=dry_run,
+        command=shlex.join(["stateward", "apply", file, *flags]) + engine.options,
+    )
+    report = application.apply(read_bytes(file, MAX_BYTES), file)
+    show_json(report) if as_json else _show(report, dry_run)
+    for message in (*report.warnings, *(f"Refused: {why}" for why in report.refused)):
+        say(message)
+    for run in report.runs:
+        if run.superseded:
+            say(f"{run.superseded} records of {run.id!r} gave way to those of another attempt.")
+        if run.status in ("paused", "failed"):
+            say(f"{run.message}\n{run.remedy}")
+    sys.exit(report.exit_status)
+
+
+def _show(report: Report, dry_run: bool) -> None:
+    lines = [f"fact {key!r}" for key in report.facts]
+    lines += [f"source {source!r}" for source in report.sources]
+    lines += [f"{report.data_records} records of integrations"] * bool(report.data_records)
+    for run in report.runs:
+        lines += [f"{run.records} records of the run {run.id!r}"] * bool(run.records)
+        lines += [f"effect {to_json(effect)}" for effect in run.effects]
+    verb = "Would apply" if dry_run else "Applied"
+    show("\n  ".join([f"{verb}:", *lines]) if lines else f"{verb} nothing new.")

@@ -1,0 +1,340 @@
+"""`stateward apply`: the trusted half of a read-only job.
+
+1. The whole file is checked, and refused if anything in it cannot be proposed.
+2. Its facts commit to `main`, all or none.
+3. Each run takes its steps and checkpoints, also when the facts were refused.
+4. Each run's effects are performed in order, unless the facts were refused: they were decided on
+   a state that did not come to be.
+
+Every commit says which entries it took, so any of this can be interrupted and done again.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from functools import partial
+from hashlib import sha256
+from typing import Any
+
+from msgspec import Raw, Struct, field
+
+from stateward.errors import (
+    ApprovalRejectedError,
+    InvalidInputError,
+    RunPausedError,
+    StateAccessDeniedError,
+    StateConflictError,
+    StateRefusedError,
+    StateUnavailableError,
+    StatewardError,
+)
+from stateward.log import records as kinds
+from stateward.log.entries import Entries
+from stateward.log.journal import Journal
+from stateward.log.log import MAIN
+from stateward.log.records import Pin, Proposal, Record, RunState
+from stateward.log.values import dumps, loads
+from stateward.memory.types import AgentContext
+from stateward.proposals import facts
+from stateward.proposals.checks import Item, Rules, check, fresh, marker
+from stateward.proposals.work import Fitting
+from stateward.redact import storable, summary
+from stateward.runs import approvals
+from stateward.runs.attempt import Attempt, require_runnable
+from stateward.runs.fold import RunFold
+from stateward.runs.kinds import digest_of, perform
+from stateward.runs.manager import Runs
+
+_REFUSALS = (InvalidInputError, StateConflictError, StateRefusedError)
+_APPROVAL_LIFETIME = 7 * 86400
+_APPLYING, _REFUSED = "applying", "refused"
+
+
+class RunReport(Struct):
+    id: str
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+    remedy: str = ""
+    records: int = 0
+    superseded: int = 0
+    """Records for which the store already had another attempt's."""
+    effects: list[dict[str, Any]] = field(default_factory=list)
+    """Those that were performed now: step, kind and result. In a dry run, their arguments."""
+
+
+class Report(Struct):
+    facts: list[str] = field(default_factory=list)
+    """The keys written or deleted."""
+    sources: list[str] = field(default_factory=list)
+    runs: list[RunReport] = field(default_factory=list)
+    data_records: int = 0
+    refused: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    exit_status: int = 0
+    head: str = ""
+
+
+class Application:
+    """`only` limits which runs the file may add to. `command` applies the same file again."""
+
+    def __init__(
+        self,
+        runs: Runs,
+        rules: Rules,
+        caller: AgentContext,
+        *,
+        choices: facts.Choices | None = None,
+        only: Collection[str] = (),
+        dry_run: bool = False,
+        command: str = "stateward apply FILE",
+    ) -> None:
+        runs.gate.log.require_writable("Applying proposals")
+        self._runs = runs
+        self._gate = runs.gate
+        self._log = runs.gate.log
+        self._rules = rules
+        self._caller = caller
+        self._choices = choices or facts.Choices()
+        self._only = only
+        self._dry_run = dry_run
+        self._again = f"Then apply the proposals again:\n  {command}"
+        self._effects = 0
+        self.report = Report()
+
+    def apply(self, data: bytes, where: str) -> Report:
+        """A refusal is in the report and the audit. Only an outage or a damaged store raises."""
+        self._gate.catch_up()
+        try:
+            items = self._read(data, where)
+        except _REFUSALS as error:
+            self._refuse(error, f"Nothing in {where} was applied.")
+        else:
+            self._apply(items)
+        if self.report.refused and not self._dry_run:
+            self._audit_refusals(sha256(data).hexdigest())
+        self.report.head = str(self._gate.main.head())
+        return self.report
+
+    def _read(self, data: bytes, where: str) -> list[Item]:
+        entries, whole = Journal(where, self._log.codec.masters, self._log.clock).parse(data, where)
+        if data[whole:].strip():
+            self.report.warnings.append("Its last line was never finished, and is passed over.")
+        items = check(entries, self._rules)
+        named = {item.record.run for item in items} - {""}
+        if self._only and (others := sorted(named.difference(self._only))):
+            raise StateAccessDeniedError(f"It adds to other runs than were named: {others[:5]}.")
+        return items
+
+    def _apply(self, items: Sequence[Item]) -> None:
+        by_stream, by_run = defaultdict(list), defaultdict(list)
+        for item in items:
+            area, payload = item.entry.stream.partition("/")[0], item.record.payload
+            if area == "runs" or isinstance(payload, RunState | kinds.Result):
+                by_run[item.record.run].append(item)
+            if area != "runs":
+                by_stream[item.entry.stream].append(item)
+        main = by_stream.pop(MAIN, [])
+        accepted = self._facts(main)
+        moved = facts.renumbering(self._gate, main)
+        for name, own in by_stream.items():
+            self._data(name, own)
+        for name, own in by_run.items():
+            try:
+                self._run(name, own, moved, accepted)
+            except _REFUSALS as error:
+                self._refuse(error, f"The work of the run {name!r} was not applied.")
+
+    def _facts(self, items: Sequence[Item]) -> bool:
+        main = self._gate.main
+        decide = partial(facts.decide, self._gate, items, self._rules, self._caller, self._choices)
+        try:
+            with main.lock:
+                records: Sequence[Record[Any]] = decide()
+            if records and not self._dry_run:
+                commit = main.append(decide)
+                records = commit.records if commit else ()
+        except _REFUSALS as error:
+            main.check()
+            self._refuse(
+                error,
+                "No fact was applied. To go on without a key, apply again with --skip KEY; to "
+                "write it whatever its generation, with --overwrite KEY.",
+            )
+            return False
+        for change in (record.payload for record in records):
+            if isinstance(change, kinds.Fact | kinds.Withdrawal):
+                self.report.facts.append(change.key)
+            elif isinstance(change, kinds.Source):
+                self.report.sources.append(change.id)
+        return True
+
+    def _data(self, name: str, items: Sequence[Item]) -> None:
+        stream = self._log.stream(name, Entries())
+
+        def decide() -> list[Record[Any]]:
+            new = fresh(items, stream.fold.applied)
+            return [*(item.record for item in new), marker(new)] if new else []
+
+        stream.refresh()
+        self.report.data_records += len(fresh(items, stream.fold.applied))
+        if not self._dry_run:
+            stream.append(decide)
+
+    def _run(self, name: str, items: Sequence[Item], moved: dict[Pin, Pin], accepted: bool) -> None:
+        attempt = Attempt(self._gate, name)
+        states = [
+            item.record.payload for item in items if isinstance(item.record.payload, RunState)
+        ]
+        claimed = states[-1] if states else RunState("", 0, "running", 0)
+        attempt.series, attempt.command = claimed.series, claimed.command
+        report = RunReport(name)
+
+        def fit() -> Fitting:
+            fitting = Fitting(attempt.fold, moved, self._log.clock.now())
+            for item in fresh(items, attempt.fold.applied):
+                fitting.add(item.record)
+            report.records, report.superseded = len(fitting.records), fitting.superseded
+            return fitting
+
+        new, fitting = fresh(items, attempt.fold.applied), fit()
+        if new and attempt.found:
+            require_runnable(name, attempt.found.state)
+        self.report.runs.append(report)
+        ready, hindrance = self._ready(fitting.fold) if accepted else ([], self._held_back())
+        if self._dry_run:
+            report.effects = [_described(r, arguments=r.payload.arguments) for r in ready]
+            return
+        was = attempt.found.state.reason if attempt.found else ""
+        waits = len(ready) == 0 or self._awaits_answer(attempt.fold, ready[0])
+        if new or not waits or was == _APPLYING or (was == _REFUSED and not hindrance):
+            attempt.take_over(reason=_APPLYING)
+            for record in fitting.attachments:
+                attempt.attach(record.payload.data, record.step, record.payload.ref)
+            if new:
+                attempt.commit(lambda: [*fit().records, marker(new)])
+            self._close(attempt, claimed, self._perform(attempt, ready, report) or hindrance)
+        elif ready:
+            self.report.exit_status = self.report.exit_status or RunPausedError.exit_status
+        if row := attempt.row():
+            report.status, report.reason = row.state.status, row.state.reason
+            report.message, report.remedy = row.state.message, row.state.remedy
+
+    def _held_back(self) -> RunPausedError:
+        message = f"Its proposals were refused. {self.report.refused[-1]}"
+        return RunPausedError(message, reason=_REFUSED, remedy=self._again)
+
+    def _ready(self, fold: RunFold) -> tuple[list[Record[Proposal]], RunPausedError | None]:
+        """The effects up to the first that is refused. A later one may depend on that."""
+        rules, ready = self._rules, list[Record[Proposal]]()
+        for record in fold.unperformed():
+            kind = record.payload.kind
+            try:
+                if kind not in (*rules.effects, *rules.approve):
+                    raise StateAccessDeniedError(
+                        f"The kind {kind!r} is not allowed. List it under proposals.effects in the "
+                        "config, or pass --allow."
+                    )
+                self._runs.kinds(kind).check(loads(record.payload.arguments))
+                if self._effects >= rules.max_effects:
+                    raise StateAccessDeniedError(f"proposals.max_effects is {rules.max_effects}.")
+                if record.step not in fold.intents and not self._dry_run:
+                    self._require_standing(record.payload)
+            except _REFUSALS as error:
+                self._refuse(
+                    error, f"The effect {record.step!r} was not performed, nor any after it."
+                )
+                return ready, self._held_back()
+            ready.append(record)
+            self._effects += 1
+        return ready, None
+
+    def _require_standing(self, proposal: Proposal) -> None:
+        """By the log alone. A file that the job read need not be on this runner."""
+        with self._gate.main.lock:
+            for pin in proposal.relied:
+                standing = self._gate.lineage.of_pin(pin)
+                standing.require(f"It relied on {pin[0]!r}", self._log.clock.now())
+
+    def _awaits_answer(self, fold: RunFold, record: Record[Proposal]) -> bool:
+        asked = fold.approvals.get(f"{record.step}/approval#1")
+        if record.payload.kind not in self._rules.approve or not asked or asked.payload.answer:
+            return False
+        return approvals.is_current(asked.payload, _action(record.payload), self._log.clock.now())
+
+    def _perform(
+        self, attempt: Attempt, ready: Sequence[Record[Proposal]], report: RunReport
+    ) -> RunPausedError | None:
+        steps = self._runs.steps(attempt)
+        for record in ready:
+            step, proposal = record.step, record.payload
+            try:
+                if proposal.kind in self._rules.approve and not self._approved(attempt, record):
+                    continue
+                if proposal.relied and step not in attempt.fold.intents:
+                    self._gate.catch_up()
+                    self._require_standing(proposal)
+                result = perform(steps, step, step, self._runs.kinds(proposal.kind), proposal)
+                report.effects.append(_described(record, result=result))
+            except RunPausedError as pause:
+                self.report.exit_status = self.report.exit_status or pause.exit_status
+                first = pause.remedy.rpartition("\nThen ")[0]
+                return RunPausedError(
+                    pause.message, reason=pause.reason, remedy=f"{first}\n{self._again}"
+                )
+            except Exception as error:
+                self._refuse(error, f"The effect {step!r} failed, and none after it was begun.")
+                return self._held_back()
+        return None
+
+    def _approved(self, attempt: Attempt, record: Record[Proposal]) -> bool:
+        """A rejected effect is over: it gets a result that says so, and the rest go on."""
+        step, advice = record.step, self._runs.advice(attempt)
+        try:
+            action = _action(record.payload)
+            approvals.require(attempt, advice, f"{step}/approval#1", action, _APPROVAL_LIFETIME)
+        except ApprovalRejectedError as error:
+            by = attempt.fold.approvals[f"{step}/approval#1"].payload.by
+            value, now = dumps({"rejected": str(error)}), self._log.clock.now()
+            result = kinds.Result(digest_of(record.payload), value, now, effect=True, settled_by=by)
+            attempt.record(attempt.make(result, step, "tool_output"), critical=True)
+            self.report.warnings.append(f"{error} It was not performed.")
+            return False
+        return True
+
+    def _close(self, attempt: Attempt, claimed: RunState, pause: RunPausedError | None) -> None:
+        advice = self._runs.advice(attempt)
+        if pause:
+            attempt.close("paused", pause.reason, storable(pause.message), storable(pause.remedy))
+            self._log.notifier.alert("paused", str(pause))
+        elif claimed.status == "finished":
+            attempt.close("finished")
+            self._runs.finished(attempt)
+        elif claimed.reason == "proposed":
+            attempt.close("paused", "proposed", "Its effects were performed.", advice.resume())
+        elif claimed.status in ("paused", "failed") and claimed.reason not in (_APPLYING, _REFUSED):
+            remedy = f"In the words of the read-only job:\n{claimed.remedy}"
+            attempt.close(claimed.status, claimed.reason, claimed.message, remedy)
+        else:
+            attempt.close("paused", "interrupted", "Its job ended before it did.", advice.resume())
+
+    def _refuse(self, error: Exception, consequence: str) -> None:
+        ours = isinstance(error, StatewardError)
+        self.report.refused.append(storable(f"{error if ours else summary(error)} {consequence}"))
+        if self.report.exit_status in (0, StateUnavailableError.exit_status):
+            self.report.exit_status = getattr(error, "exit_status", 1)
+
+    def _audit_refusals(self, file: str) -> None:
+        """Once for each file and reason."""
+        event = kinds.Event("proposals_refused", dumps({"file": file, "why": self.report.refused}))
+        once = "refused-" + sha256(bytes(event.data)).hexdigest()[:16]
+        records = [Record(event), Record(kinds.Applied({once: 1}))]
+        if self._gate.main.append(lambda: [] if self._gate.index.applied(once) else records):
+            self._log.notifier.alert("proposals_refused", "\n".join(self.report.refused))
+
+
+def _action(proposal: Proposal) -> Raw:
+    return dumps({"kind": proposal.kind, "arguments": loads(proposal.arguments)})
+
+
+def _described(record: Record[Proposal], **more: Any) -> dict[str, Any]:
+    return {"step": record.step, "kind": record.payload.kind, **more}

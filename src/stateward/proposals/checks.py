@@ -1,0 +1,181 @@
+"""What a proposals file may hold. Its writer is not trusted, so every field is checked here.
+
+These checks need no store. A file that fails one was not written by Stateward, and is refused
+whole.
+"""
+
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, Struct, field
+from msgspec.structs import replace
+
+from stateward.config import Section
+from stateward.errors import InvalidInputError, StateAccessDeniedError, StateIntegrityError
+from stateward.log import records as kinds
+from stateward.log.journal import Entry
+from stateward.log.log import MAIN
+from stateward.log.records import Pin, Record
+from stateward.log.values import check_name, dumps, loads
+from stateward.memory.validators import BUILT_IN
+from stateward.redact import storable
+
+_LATEST_TIME = 2**36
+_ENGINE_EVENTS = ("applied", "blocked", "proposals_refused", "resolved", "transfer")
+
+
+class Rules(Section, frozen=True):
+    """The config's `proposals` section."""
+
+    effects: list[str] = field(default_factory=list)
+    """The effect kinds that may be performed."""
+    approve: list[str] = field(default_factory=list)
+    """Kinds that may be performed once a person has approved each one."""
+    live_sources: list[str] = field(
+        default_factory=lambda: ["file", "git", "github-issue", "github-pr"]
+    )
+    """`etag` is left out: it would have every reader call a URL of the proposer's choice."""
+    revocations: bool = True
+    max_records: Annotated[int, Meta(ge=0)] = 100_000
+    max_effects: Annotated[int, Meta(ge=0)] = 50
+
+
+class Item(Struct, frozen=True):
+    """One checked record, and the entry that it came in."""
+
+    entry: Entry
+    record: Record[Any]
+
+
+def check(entries: Sequence[Entry], rules: Rules) -> list[Item]:
+    if (count := sum(len(entry.records) for entry in entries)) > rules.max_records:
+        raise StateAccessDeniedError(
+            f"There are {count:,} records, and proposals.max_records is {rules.max_records:,}."
+        )
+    try:
+        return [Item(entry, _record(entry, r)) for entry in entries for r in entry.records]
+    except StateIntegrityError as error:
+        raise InvalidInputError(f"A proposed value is malformed. {error}") from error
+
+
+def _record(entry: Entry, record: Record[Any]) -> Record[Any]:
+    area = entry.stream.partition("/")[0]
+    of_run = area == "runs" or isinstance(record.payload, kinds.RunState | kinds.Result)
+    if of_run or record.run:
+        check_name(record.run, "run id")
+    if len(check_name(record.salt, "salt")) > 64 or len(record.step) > 10_000:
+        raise InvalidInputError("A proposed record's salt or step is too long.")
+    payload = {MAIN: _of_main, "runs": _of_run, "data": _of_data}[area](record.payload)
+    if payload is None:
+        raise StateAccessDeniedError(
+            f"A record of the kind {record.kind!r} cannot be proposed as this one is. Approvals, "
+            "snapshots, erasures and the results of effects come only from a trusted job."
+        )
+    return Record(payload, record.run, record.step, record.kind, record.salt)
+
+
+def _of_main(payload: Any) -> kinds.Stored | None:
+    match payload:
+        case kinds.Fact():
+            for name in filter(None, (payload.source_version, *payload.tags)):
+                check_name(name, "tag or version")
+            _pins([(payload.key, payload.generation), *payload.parents])
+            _time(payload.expires_at)
+            scheme, colon, _ = check_name(payload.source, "source").partition(":")
+            if colon and scheme in BUILT_IN and not payload.source_version:
+                raise InvalidInputError(f"{payload.key!r} names no version of its live source.")
+            return replace(payload, value=_value(payload.value), agent="", session="")
+        case kinds.Withdrawal(cause="deleted"):
+            _pins([(payload.key, payload.generation)])
+            return payload
+        case kinds.Source():
+            check_name(payload.id, "source")
+            _time(payload.expires_at)
+            return replace(payload, reason=storable(payload.reason))
+        case kinds.RunState():
+            return _claimed_state(payload)
+        case kinds.Result() | kinds.Event():
+            return _of_run(payload)
+    return None
+
+
+def _of_run(payload: Any) -> kinds.Stored | None:
+    match payload:
+        case kinds.Result(effect=False, settled_by="", erased=""):
+            _pins([*payload.relied, *payload.wrote])
+            _time(payload.started, payload.seconds)
+            return replace(payload, value=_value(payload.value), usage=_value(payload.usage))
+        case kinds.Checkpoint() if 0 <= payload.number < 2**53:
+            _pins(payload.relied)
+            return payload
+        case kinds.Proposal():
+            check_name(payload.kind, "effect kind")
+            _pins(payload.relied)
+            return replace(payload, arguments=_value(payload.arguments))
+        case kinds.Approval() if not payload.answer or payload.used:
+            _time(payload.expires_at)
+            return kinds.Approval(_value(payload.action), payload.expires_at, used=payload.used)
+        case kinds.Attachment(blob=None):
+            check_name(payload.ref, "reference")
+            return payload
+        case kinds.Forget():
+            _pins(payload.touched)
+            return replace(payload, reason=f"proposed: {storable(payload.reason)}", by="")
+        case kinds.Event(name):
+            name = f"proposed:{name}" if name in _ENGINE_EVENTS else check_name(name, "event name")
+            return kinds.Event(name, _value(payload.data))
+        case kinds.Attempt():
+            return payload  # It is passed over: the applying job takes an epoch of its own.
+    return None
+
+
+def _of_data(payload: Any) -> kinds.Stored | None:
+    return payload if isinstance(payload, kinds.Event | kinds.Forget) else None
+
+
+def _claimed_state(state: kinds.RunState) -> kinds.RunState:
+    """Keeps only how the run stands. Its words will be shown to people, and its command typed."""
+    if state.series:
+        check_name(state.series, "series")
+    try:
+        words = shlex.split(storable(state.command))
+    except ValueError:
+        words = []
+    return kinds.RunState(
+        "",
+        0,
+        state.status,
+        0,
+        series=state.series,
+        reason=storable(state.reason)[:40],
+        message=storable(state.message),
+        remedy=storable(state.remedy),
+        command=shlex.join(words) if words[:1] == ["stateward"] else "",
+    )
+
+
+def _value(raw: Raw) -> Raw:
+    return dumps(loads(raw))
+
+
+def _pins(pins: Iterable[Pin]) -> None:
+    for key, generation in pins:
+        if not 0 < generation < 2**63 or not check_name(key, "key"):
+            raise InvalidInputError(f"{generation} is not a generation of {key!r}.")
+
+
+def _time(*times: float | None) -> None:
+    if any(time is not None and abs(time) > _LATEST_TIME for time in times):
+        raise InvalidInputError("A proposed time is out of range.")
+
+
+def fresh(items: Iterable[Item], applied: Callable[[str], int]) -> list[Item]:
+    """Those that a stream has not taken yet."""
+    taken = cache(applied)
+    return [item for item in items if item.entry.number > taken(item.entry.session)]
+
+
+def marker(items: Iterable[Item]) -> Record[kinds.Applied]:
+    return Record(kinds.Applied({item.entry.session: item.entry.number for item in items}))

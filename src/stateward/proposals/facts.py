@@ -1,0 +1,103 @@
+"""Proposed facts and revocations. They pass the same checks as any write, and commit as one."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stateward.errors import StateAccessDeniedError, StateNotFoundError
+from stateward.log.records import Event, Fact, Pin, Record, Source, Withdrawal
+from stateward.memory.client import source_change
+from stateward.memory.gate import Gate
+from stateward.memory.types import AgentContext
+from stateward.memory.validators import BUILT_IN
+from stateward.memory.writes import Batch
+from stateward.proposals.checks import Item, Rules, fresh, marker
+
+_NEVER_WRITTEN = 2**62
+
+
+class Choices(Struct, frozen=True):
+    """A person's way past a refusal, by key."""
+
+    skip: Collection[str] = ()
+    overwrite: Collection[str] = ()
+
+
+def decide(
+    gate: Gate, items: Sequence[Item], rules: Rules, caller: AgentContext, choices: Choices
+) -> list[Record[Any]]:
+    """The records to commit to `main`. Raises if any one write is refused."""
+    if not (items := fresh(items, gate.index.applied)):
+        return []
+    batch, records = Batch(gate), list[Record[Any]]()
+    numbers: dict[Pin, int] = {}
+    for item in items:
+        record, change = item.record, item.record.payload
+        if isinstance(change, Source):
+            records += _source(gate, change, rules)
+        elif isinstance(change, Event):
+            records.append(Record(change, record.run))
+        elif isinstance(change, Fact | Withdrawal):
+            pin = (change.key, change.generation)
+            if change.key in choices.skip:
+                numbers[pin] = _NEVER_WRITTEN
+                continue
+            context = AgentContext(caller.agent, caller.session or record.run)
+            if change.key in choices.overwrite:
+                change = replace(change, expected=None)
+            if isinstance(change, Fact):
+                change = _fact(change, rules, context, numbers)
+            written = len(batch.changes)
+            try:
+                batch.add(change, context)
+            except StateNotFoundError:
+                continue  # It was deleted meanwhile, which is what was asked.
+            if isinstance(change, Fact):
+                numbers[pin] = -len(batch.writes)
+            records += [Record(made, record.run, record.step) for made in batch.changes[written:]]
+    return [*records, marker(items)]
+
+
+def _fact(fact: Fact, rules: Rules, context: AgentContext, numbers: dict[Pin, int]) -> Fact:
+    scheme, colon, _ = fact.source.partition(":")
+    if colon and scheme in BUILT_IN and scheme not in rules.live_sources:
+        raise StateAccessDeniedError(
+            f"{fact.key!r} rests on a source of the kind {scheme!r}, which proposals.live_sources "
+            "does not list."
+        )
+    parents = tuple((pin[0], numbers.get(pin, pin[1])) for pin in fact.parents)
+    return replace(fact, parents=parents, agent=context.agent, session=context.session)
+
+
+def _source(gate: Gate, source: Source, rules: Rules) -> list[Record[Any]]:
+    if not rules.revocations:
+        raise StateAccessDeniedError(
+            f"The source {source.id!r} cannot be changed: proposals.revocations is false."
+        )
+    known = gate.index.source(source.id)
+    if source.status == "active" and known and (known.expires_at or 0) < (source.expires_at or 0):
+        raise StateAccessDeniedError(f"Only a trusted job can extend the source {source.id!r}.")
+    return source_change(gate, source)
+
+
+def renumbering(gate: Gate, items: Sequence[Item]) -> dict[Pin, Pin]:
+    """Where each proposed fact landed, if other writers took the generation that it had in mind.
+
+    It is worked out from the store, so that it is the same after an interrupted `apply`.
+    """
+    moved = {}
+    with gate.main.lock:
+        for fact in (item.record.payload for item in items):
+            if isinstance(fact, Fact):
+                tried = range(fact.generation, gate.index.last_generation(fact.key) + 1)
+                landed = next((n for n in tried if _is_at(gate, fact, n)), _NEVER_WRITTEN)
+                moved[fact.key, fact.generation] = (fact.key, landed)
+    return moved
+
+
+def _is_at(gate: Gate, fact: Fact, generation: int) -> bool:
+    version = gate.index.version(fact.key, generation)
+    stored = version.fact if version else None
+    return bool(stored and (stored.value, stored.source) == (fact.value, fact.source))

@@ -1,0 +1,103 @@
+"""Fits a read-only job's steps and checkpoints onto the run as the store has it.
+
+What the store already has wins, and nothing that concerns an effect's outcome is ever replaced.
+"""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from stateward.errors import InvalidInputError, StateIntegrityError
+from stateward.log import records as kinds
+from stateward.log.records import Pin, Record
+from stateward.runs.approvals import is_current
+from stateward.runs.checkpoints import Position, materialise
+from stateward.runs.fold import RunFold
+
+
+class Fitting:
+    def __init__(self, fold: RunFold, moved: Mapping[Pin, Pin], now: float) -> None:
+        self.fold = RunFold()
+        """The run as it will be."""
+        vars(self.fold).update({name: copy.copy(part) for name, part in vars(fold).items()})
+        self.records: list[Record[Any]] = []
+        self.attachments: list[Record[kinds.Attachment]] = []
+        self.superseded = 0
+        self._moved = moved
+        self._now = now
+        self._position = Position()
+
+    def add(self, record: Record[Any]) -> None:
+        payload = record.payload
+        if record.salt in self.fold.order or isinstance(payload, kinds.Attempt | kinds.RunState):
+            return
+        if isinstance(payload, kinds.Attachment):
+            if payload.ref not in self.fold.attachments:
+                self.attachments.append(record)
+        elif fitted := self._fit(record.step, payload):
+            self.records.append(Record(fitted, record.run, record.step, record.kind, record.salt))
+            self.fold.apply(self.records[-1])
+        else:
+            self.superseded += 1
+
+    def _fit(self, step: str, payload: Any) -> kinds.Stored | None:
+        fold = self.fold
+        taken = step in fold.results or step in fold.intents or step in fold.proposals
+        match payload:
+            case kinds.Result() if not taken:
+                relied, wrote = self._pins(payload.relied), self._pins(payload.wrote)
+                return replace(payload, relied=relied, wrote=wrote)
+            case kinds.Proposal() if not taken:
+                return replace(payload, relied=self._pins(payload.relied))
+            case kinds.Checkpoint() if self._follows(payload):
+                return replace(payload, relied=self._pins(payload.relied))
+            case kinds.Approval():
+                return self._approval(step, payload)
+            case kinds.Forget():
+                return self._forget(payload)
+            case kinds.Event():
+                return payload
+        return None
+
+    def _follows(self, checkpoint: kinds.Checkpoint) -> bool:
+        newest = self.fold.newest_checkpoint()
+        if newest and checkpoint.number <= newest.number:
+            return False
+        if not checkpoint.base:
+            self._position = Position()
+        elif not newest or (newest.id, newest.number + 1) != (checkpoint.base, checkpoint.number):
+            return False
+        elif self._position.id != newest.id:
+            self._position = materialise(self.fold, newest.number)
+        try:
+            self._position.advance(checkpoint, msgspec.json.decode(checkpoint.delta))
+        except (StateIntegrityError, msgspec.DecodeError, RecursionError) as error:
+            raise InvalidInputError(f"Checkpoint {checkpoint.number} is malformed.") from error
+        return True
+
+    def _approval(self, step: str, request: kinds.Approval) -> kinds.Approval | None:
+        known = self.fold.approvals[step].payload if step in self.fold.approvals else None
+        if request.used:  # Only an answer that the store already has can be marked as used.
+            given = known and known.answer == "approved" and known.action == request.action
+            return replace(known, used=True) if known and given else None
+        return None if known and is_current(known, request.action, self._now) else request
+
+    def _forget(self, forget: kinds.Forget) -> kinds.Forget:
+        fold = self.fold
+        kept = {*fold.intents, *fold.approvals, *fold.declined}
+        kept.update(step for step, record in fold.results.items() if record.payload.effect)
+        # Each checkpoint rests on the one before, so only the newest ones can go.
+        first = min(forget.checkpoints, default=None)
+        return replace(
+            forget,
+            steps=tuple(step for step in forget.steps if step not in kept),
+            checkpoints=tuple(n for n in fold.checkpoints if first is not None and n >= first),
+            attachments=(),
+            touched=self._pins(forget.touched),
+        )
+
+    def _pins(self, pins: Iterable[Pin]) -> tuple[Pin, ...]:
+        return tuple(self._moved.get(pin, pin) for pin in pins)

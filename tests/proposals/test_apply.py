@@ -1,0 +1,352 @@
+import json
+from pathlib import Path
+
+import pytest
+from support.cli import cli, cli_json
+
+import stateward
+from stateward import RunPausedError, StateAccessDeniedError
+
+KINDS = """
+import dataclasses, pathlib, stateward
+
+@dataclasses.dataclass
+class Note:
+    text: str
+
+def post(note, idempotency_key):
+    with open("posted", "a") as file:
+        file.write(note.text + "\\n")
+    if note.text == "boom":
+        raise OSError("the reply was lost")
+    return {"posted": note.text}
+
+NOTE = stateward.EffectKind("note", Note, post)
+"""
+APPLY = ("apply", "p.jsonl", "--kinds", "kinds.py", "--allow", "note")
+
+
+@pytest.fixture(autouse=True)
+def kinds(isolated):
+    Path("kinds.py").write_text(KINDS)
+
+
+def job(file="p.jsonl"):
+    return stateward.open(proposals=file)
+
+
+def posted():
+    return Path("posted").read_text().split() if Path("posted").exists() else []
+
+
+def commits():
+    return cli_json("verify")["commits"]
+
+
+def configure(text):
+    Path(".github").mkdir(exist_ok=True)
+    Path(".github/stateward.yml").write_text(text)
+
+
+def work(run, calls, notes=("hello",)):
+    def think():
+        calls.append("think")
+        run.memory.put("answer", 42, source="model", if_generation=0)
+        return run.attach(b"large")
+
+    assert run.fetch(run.step("think", think)) == b"large"
+    run.checkpoint({"turn": 1})
+    run.checkpoint({"turn": 2})
+    return [run.propose("post", "note", {"text": text}) for text in notes]
+
+
+def proposed(notes=("hello",)):
+    calls = []
+    with job() as state, state.run("r") as run:
+        work(run, calls, notes)
+    return calls
+
+
+def test_a_read_only_job_reads_its_own_writes_and_leaves_the_store_alone():
+    proposed()
+    with job() as state:
+        assert state.memory.release_state_for_use("answer").value == 42
+    assert not Path(".stateward").exists()
+    assert posted() == []
+
+
+def test_a_later_job_resumes_from_the_store_and_the_file():
+    assert proposed() == ["think"]
+    assert proposed() == []
+
+
+def test_a_read_only_job_sees_a_revocation_that_comes_later():
+    with stateward.open() as trusted, job() as state:
+        trusted.memory.put("a", 1, source="s")
+        state.memory.put("b", 2, source="t", derived_from=["a"])
+        assert state.memory.release_state_for_use("b").value == 2
+        trusted.memory.revoke_source("s")
+        with pytest.raises(stateward.StateSourceInvalidError):
+            state.memory.release_state_for_use("b")
+
+
+def test_a_callable_effect_is_refused():
+    with (
+        job() as state,
+        state.run("r") as run,
+        pytest.raises(StateAccessDeniedError, match="propose"),
+    ):
+        run.effect("charge", lambda idempotency_key: Path("posted").touch())
+    assert not Path("posted").exists()
+
+
+@pytest.mark.parametrize("key", ["", "k" * 44])
+def test_applying_twice_changes_nothing(key, monkeypatch):
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", key)
+    proposed()
+    assert (b"answer" in Path("p.jsonl").read_bytes()) == (not key)
+    report = cli_json(*APPLY)
+    assert (report["facts"], report["runs"][0]["status"]) == (["answer"], "finished")
+    before = commits()
+    assert "nothing new" in cli(*APPLY).stdout
+    assert (commits(), posted()) == (before, ["hello"])
+    calls = []
+    with stateward.open() as state, state.run("r") as run:
+        run._runs.kinds.register(stateward.EffectKind("note", dict, None))
+        assert work(run, calls)[0].result == {"posted": "hello"}
+        assert (calls, run.restore()) == ([], {"turn": 2})
+
+
+def test_a_dry_run_says_what_it_would_do():
+    proposed()
+    report = cli_json(*APPLY, "--dry-run")
+    assert report["runs"][0]["effects"][0]["arguments"] == {"text": "hello"}
+    assert (report["facts"], commits(), posted()) == (["answer"], 0, [])
+
+
+def test_asking_for_a_result_pauses_until_apply():
+    def attempt():
+        with job() as state, state.run("r") as run:
+            return work(run, [])[0].result
+
+    with pytest.raises(RunPausedError, match="stateward apply"):
+        attempt()
+    assert cli_json(*APPLY)["runs"][0]["reason"] == "proposed"
+    assert attempt() == {"posted": "hello"}
+    assert cli_json(*APPLY)["runs"][0]["status"] == "finished"
+    assert posted() == ["hello"]
+
+
+def test_an_unlisted_kind_is_refused_audited_and_recoverable():
+    proposed()
+    assert "proposals.effects" in cli("apply", "p.jsonl", status=5).stderr
+    before = commits()
+    cli("apply", "p.jsonl", status=5)
+    assert (posted(), commits(), cli_json("runs")[0]["reason"]) == ([], before, "refused")
+    with stateward.open() as state:
+        kept = [r.payload for c in state._engine.main.history() for r in c.records]
+    assert [p.name for p in kept if hasattr(p, "name")] == ["proposals_refused"]
+    cli(*APPLY)
+    assert (posted(), cli_json("runs")[0]["status"]) == (["hello"], "finished")
+
+
+@pytest.mark.parametrize(("choice", "value"), [("--skip", "7"), ("--overwrite", "42")])
+def test_a_conflict_costs_no_step_results_and_commits_no_fact(choice, value):
+    with job() as state:
+        state.memory.put("other", 1, source="s")
+    proposed()
+    cli("state", "save", "answer", "--source", "person", input="7")
+    assert "generation 1" in cli(*APPLY, status=4).stderr
+    cli("state", "load", "other", status=3)
+    assert posted() == []
+    calls = []
+    with job("next.jsonl") as state, state.run("r") as run:
+        work(run, calls)
+    assert calls == []
+    cli(*APPLY, choice, "answer")
+    assert (cli("state", "load", "answer").stdout.strip(), posted()) == (value, ["hello"])
+    assert cli("state", "load", "other").stdout == "1\n"
+
+
+def test_lineage_follows_a_fact_that_lands_at_another_generation():
+    with job() as state, state.run("r") as run:
+        state.memory.put("a", "mine", source="job")
+        run.step(
+            "use", lambda: state.memory.put("b", state.memory.get_state("a").value, source="x").key
+        )
+    cli("state", "save", "a", "--source", "other", input="0")
+    cli(*APPLY)
+    assert cli_json("state", "explain", "b")["fact"]["derived_from"] == [["a", 2]]
+    cli("source", "revoke", "job")
+    with (
+        stateward.open() as state,
+        pytest.raises(RunPausedError, match="'job' was revoked"),
+        state.run("r") as run,
+    ):
+        state.memory.put("a", "mine", source="job")
+        run.step("use", int)
+
+
+def test_an_effect_whose_fact_has_fallen_is_not_performed():
+    cli("state", "save", "risk", "--source", "check", input='"ok"')
+    with job() as state, state.run("r") as run:
+        state.memory.release_state_for_use("risk")
+        run.propose("post", "note", {"text": "ship"})
+    cli("source", "revoke", "check")
+    assert "'check' was revoked" in cli(*APPLY, status=5).stderr
+    assert posted() == []
+
+
+def test_a_failed_effect_stays_in_doubt_and_holds_back_the_rest():
+    proposed(["boom", "after"])
+    cli(*APPLY, status=1)
+    assert "stateward resolve r --step" in cli(*APPLY, status=75).stderr
+    assert posted() == ["boom"]
+    cli("resolve", "r", "--done")
+    cli(*APPLY)
+    assert posted() == ["boom", "after"]
+
+
+@pytest.mark.parametrize(("answer", "notes"), [((), ["hello"]), (("--reject",), [])])
+def test_a_kind_can_need_approval(answer, notes):
+    configure("proposals: {approve: note}")
+    proposed()
+    assert "stateward approve r --id" in cli(*APPLY, status=75).stderr
+    before = commits()
+    cli(*APPLY, status=75)
+    assert (posted(), commits()) == ([], before)
+    cli("approve", "r", *answer)
+    assert cli_json(*APPLY)["runs"][0]["status"] == "finished"
+    assert posted() == notes
+
+
+def test_a_read_only_run_asks_for_approval_through_apply():
+    def attempt():
+        with job() as state, state.run("r") as run:
+            return run.approval("deploy", {"to": "production"})
+
+    with pytest.raises(stateward.ApprovalNeededError):
+        attempt()
+    cli(*APPLY)
+    cli("approve", "r", "--by", "maintainer")
+    assert attempt() == "maintainer"
+    assert cli_json(*APPLY)["runs"][0]["status"] == "finished"
+
+
+def test_the_writer_is_who_the_applying_job_says(monkeypatch):
+    configure("policy: {rules: [{keys: '*', writers: [admin]}]}")
+    with job() as state:
+        state.memory.put("k", 1, source="s", context=stateward.AgentContext("admin"))
+    assert "may not write" in cli(*APPLY, status=5).stderr
+    monkeypatch.setenv("GITHUB_ACTOR", "applier")
+    cli(*APPLY, "--agent", "admin")
+    assert cli_json("state", "history", "k")[0]["actor"] == "applier"
+
+
+def forged(stream, kind, payload, step="s#1"):
+    record = {"state_type": kind, "workflow_run_id": "r", "step_id": step, "payload": payload}
+    line = {"format": 1, "stream": stream, "session": "f" * 16, "number": 1, "time": 1, "base": ""}
+    return json.dumps({**line, "records": [{**record, "salt": "00"}]}) + "\n"
+
+
+FACT = {"key": "k", "generation": 1, "value": 1, "source": "s"}
+RESULT = {"arguments": "", "value": 1, "started": 0}
+SNAPSHOT = {"through": 1, "hash": "", "live": [], "history": [], "condemned": []}
+INTENT = {"arguments": "", "key": "", "deadline": 0, "machine": "", "process": 1}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        forged("runs/r", "approval", {"action": 1, "expires_at": 9e9, "answer": "approved"}),
+        forged("runs/r", "tool_output", {**RESULT, "effect": True}),
+        forged("main", "tool_output", {**RESULT, "effect": True}),
+        forged("runs/r", "intent", INTENT),
+        forged("main", "snapshot", SNAPSHOT),
+        forged("main", "applied", {"sessions": {}}),
+        forged("main", "withdrawal", {"key": "k", "generation": 1, "cause": "erased"}),
+        forged("meta", "keys", {"wrapped": "", "earlier": ""}),
+        forged("main", "shell", {}),
+        forged("main", "fact", {**FACT, "key": ""}),
+        forged("main", "fact", {**FACT, "expires_at": 1e300}),
+        forged("main", "fact", {**FACT, "parents": [["k", 2**70]]}),
+        forged("main", "fact", {**FACT, "value": {"$import": "os"}}),
+        forged("main", "fact", {**FACT, "value": json.loads("[" * 200 + "]" * 200)}),
+        forged("main", "fact", {**FACT, "source": "file:README.md"}),
+        "not json\n",
+        "[" * 100_000,
+    ],
+    ids=lambda line: str(len(line)),
+)
+def test_a_file_with_anything_forged_is_refused_whole(line):
+    proposed()
+    with open("p.jsonl", "a") as file:
+        file.write(line)
+    with stateward.open() as state:
+        from stateward.proposals.apply import Application
+        from stateward.proposals.checks import Rules
+
+        application = Application(state._engine.runs, Rules(), stateward.AgentContext())
+        report = application.apply(Path("p.jsonl").read_bytes(), "p.jsonl")
+        assert report.exit_status in (2, 5)
+        assert "Nothing in p.jsonl was applied" in report.refused[0]
+        assert state.memory.list_states() == state._engine.runs.rows() == []
+
+
+def test_a_proposal_cannot_make_an_effect_run_again_or_approve_itself():
+    proposed()
+    cli(*APPLY)
+    forget = forged("runs/r", "forget", {"reason": "x", "steps": ["post#1"]})
+    again = forged("runs/r", "proposal", {"kind": "note", "arguments": {"text": "x"}}, "post#1")
+    used = {"action": None, "expires_at": 9e9, "answer": "approved", "used": True}
+    lines = [forget, again, forged("runs/r", "approval", used, "deploy#1")]
+    for number, line in enumerate(lines):
+        Path("p.jsonl").write_text(
+            line.replace("f" * 16, str(number) * 16).replace('"00"', f'"{number}"')
+        )
+        cli(*APPLY)
+    assert posted() == ["hello"]
+    with (
+        stateward.open() as state,
+        pytest.raises(stateward.ApprovalNeededError),
+        state.run("r") as run,
+    ):
+        run.approval("deploy")
+
+
+@pytest.mark.parametrize(
+    ("rules", "arguments", "why"),
+    [
+        ("max_records: 3", (), "max_records"),
+        ("max_effects: 0", (), "max_effects"),
+        ("revocations: false", (), "revocations"),
+        ("", ("--run", "another"), "other runs"),
+    ],
+)
+def test_limits(rules, arguments, why):
+    configure(f"proposals: {{{rules}}}")
+    proposed()
+    with job() as state:
+        state.memory.revoke_source("old")
+    assert why in cli(*APPLY, *arguments, status=5).stderr
+    assert posted() == []
+
+
+def test_a_source_that_readers_would_call_must_be_listed():
+    line = forged(
+        "main", "fact", {**FACT, "source": "etag:http://127.0.0.1:1/", "source_version": "1"}
+    )
+    Path("p.jsonl").write_text(line)
+    assert "live_sources" in cli(*APPLY, status=5).stderr
+
+
+def test_a_file_as_windows_saves_it_or_a_kill_leaves_it():
+    proposed()
+    whole = Path("p.jsonl").read_bytes()
+    Path("p.jsonl").write_bytes(whole + whole[:40])
+    with job() as state:
+        state.memory.put("later", 1, source="s")
+    text = Path("p.jsonl").read_bytes().replace(b"\n", b"\r\n\r\n")
+    Path("p.jsonl").write_bytes(b"\xef\xbb\xbf" + text + whole[:40])
+    report = cli_json(*APPLY)
+    assert (report["facts"], len(report["warnings"])) == (["answer", "later"], 1)
