@@ -120,6 +120,8 @@ class Attempt:
         theirs, ours = self.fold.attempt.header.actor, self.log.actor
         same_job = (theirs.run, theirs.attempt) == (ours.run, ours.attempt) or self.log.journal
         if same_job and self.found.state.epoch == self.fold.epoch:
+            # Blobs and idempotency keys need the store's id, and may come before any commit.
+            self.log.prepare(writing=not self.log.journal)
             self.epoch = self.fold.epoch
         return bool(self.epoch)
 
