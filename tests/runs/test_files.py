@@ -213,6 +213,12 @@ def test_a_small_edit_stores_little(blobs):
     assert look("two/out") == {"large": edited, "copy": data}
 
 
+def test_an_unchanged_tree_stores_nothing(blobs):
+    snapshots = Snapshots(blobs, build("one", {"a": b"content"}))
+    reference, size = snapshots.save(["a"]), blobs.size
+    assert (snapshots.save(["a"]), blobs.size) == (reference, size)
+
+
 def test_files_that_match_are_not_fetched(blobs):
     reference = Snapshots(blobs, build("one", {"a": b"content"})).save(["a"])
     Snapshots(blobs, "one").restore(reference, ["a"])

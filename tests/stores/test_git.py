@@ -13,6 +13,7 @@ import psutil
 import pytest
 from support.git import GitServer, bare, basic, commit, git
 from support.gitea import new_repository
+from support.resume import kill_and_resume
 from support.tools import free_port
 
 from stateward import stores
@@ -314,6 +315,10 @@ for number in range(count):
 def writer(remote, name, count):
     command = [sys.executable, "-c", WRITER, f"git+file://{remote}", str(name), str(count)]
     return psutil.Popen(command, stdout=subprocess.PIPE)
+
+
+def test_a_killed_run_resumes(server):
+    kill_and_resume(signed(server))
 
 
 def test_eight_writers_lose_nothing(remote, new):

@@ -47,6 +47,8 @@ class Chunks:
     def __init__(self, blobs: Blobs) -> None:
         self.blobs = blobs
         self.seed = secrets.randbits(63)
+        self.roots: dict[bytes, str] = {}
+        """The references of whole snapshots, by the digests of their roots."""
         self._known: dict[bytes, Chunk] = {}
         self._pack = bytearray()
         self._pending: list[Chunk] = []

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from stateward.errors import StateIntegrityError
-from stateward.runs.files.chunks import Chunk, Chunks
+from stateward.runs.files.chunks import Chunk, Chunks, digest
 
 _VERSION = 1
 _CHUNK_BYTES = 16 * 1024
@@ -40,17 +40,22 @@ class _Root(Struct):
 
 
 def write_manifest(chunks: Chunks, trees: Trees) -> str:
+    """Stores nothing, and returns the same reference, if `chunks` has met these very trees."""
     chunks.flush()
     data = msgspec.json.encode(trees)
     manifest = chunks.write(io.BytesIO(data), len(data), _CHUNK_BYTES)
     chunks.flush()
-    return chunks.blobs.attach(msgspec.json.encode(_Root(_VERSION, chunks.seed, manifest)))
+    root = msgspec.json.encode(_Root(_VERSION, chunks.seed, manifest))
+    if digest(root) not in chunks.roots:
+        chunks.roots[digest(root)] = chunks.blobs.attach(root)
+    return chunks.roots[digest(root)]
 
 
 def read_manifest(chunks: Chunks, reference: str) -> Trees:
     """Also teaches `chunks` where the snapshot's chunks are, and how they were cut."""
     try:
-        root = msgspec.json.decode(chunks.blobs.fetch(reference), type=_Root)
+        stored = chunks.blobs.fetch(reference)
+        root = msgspec.json.decode(stored, type=_Root)
         if root.version != _VERSION:
             raise StateIntegrityError(
                 f"The snapshot {reference} has format {root.version}. Upgrade Stateward to read it."
@@ -64,6 +69,7 @@ def read_manifest(chunks: Chunks, reference: str) -> Trees:
         _check(entries, reference)
         chunks.learn(chunk for entry in entries for chunk in entry.chunks)
     chunks.learn(root.manifest)
+    chunks.roots[digest(stored)] = reference
     chunks.seed = root.seed % 2**63
     return trees
 

@@ -21,7 +21,7 @@ class Scope:
     def names(self, paths: Iterable[str | os.PathLike[str]]) -> list[str]:
         """Relative to the root where possible, and without those that another one covers."""
         named = {self._name(os.fspath(path)) for path in paths}
-        located = {self._locate(name) for name in named}
+        located = {self.top(name) for name in named}
         return sorted(name for name in named if not self._is_covered(self._locate(name), located))
 
     def top(self, name: str) -> Path:

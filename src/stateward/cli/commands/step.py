@@ -1,0 +1,118 @@
+import os
+import shlex
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+import click
+
+from stateward.cli.options import chosen, run_options, with_engine
+from stateward.cli.output import say
+from stateward.clock import seconds
+from stateward.config import cache_folder
+from stateward.errors import InvalidInputError
+from stateward.log.values import check_name
+from stateward.runs.command import Command, CommandStep
+from stateward.runs.manager import Opening
+from stateward.runs.run import Run
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+
+
+class _Step(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Splits at `--` first, or a forgotten NAME would be filled in from the command."""
+        end = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:end])
+        ctx.params["arguments"] = args[end + 1 :]
+        return rest
+
+
+@click.command(cls=_Step)
+@click.argument("names", nargs=-1, metavar="NAME -- COMMAND...")
+@run_options
+@click.option("--path", "paths", multiple=True, metavar="PATH", help="Save it. Can be repeated.")
+@click.option("--every", metavar="TIME", help="Also save the paths this often, and on a signal.")
+@click.option("--effect", is_flag=True, help="It changes the outside world.")
+@click.option("--idempotent", is_flag=True, help="The effect is safe to repeat.")
+@click.option("--probe", metavar="SHELL", help="Exits with 0 if the effect was done, 1 if not.")
+@click.option("--finish", is_flag=True, help="End the run, after the step if there is one.")
+@with_engine
+def command(
+    engine: "Engine", run: str | None, series: str | None, finish: bool, **options: Any
+) -> None:
+    """Run a command once. When the run is resumed, print its output and restore its paths.
+
+    Only exit status 0 counts as done, and any other is passed on. Restoring makes a path as it
+    was saved, and so removes what has been added to it since.
+
+    \b
+    Examples:
+      stateward step build --run 42 --path dist -- npm run build
+      stateward step agent --run 42 --path src --every 5m -- ./agent.sh
+      stateward step publish --run 42 --effect --finish -- npm publish
+    """
+    run, series = chosen(run, series)
+    if finish and not any(options.values()):
+        return _finish(engine, run, series)
+    step = _checked(**options)
+
+    def again(name: str) -> str:
+        flags = [word for path in step.paths for word in ("--path", path)]
+        flags += [f"--{key}={options[key]}" for key in ("every", "probe") if options[key]]
+        flags += [f"--{key}" for key in ("effect", "idempotent") if options[key]]
+        words = ["stateward", "step", step.name, "--run", name, *flags, *["--finish"] * finish]
+        return f"{shlex.join(words)}{engine.options} -- {shlex.join(step.arguments)}"
+
+    opening = Opening(name=run, series=series, command=again, join=True, finish=finish)
+    handle = Run(engine.runs, opening)
+    work = CommandStep(handle, step, _own_files(engine) if step.paths else [], say)
+    with handle:
+        if not handle.resumed:
+            say(f"Starting the run {handle.id!r}: nothing is saved for it yet.")
+        work.perform()
+    if finish:
+        _announce_end(engine, handle.id)
+
+
+def _checked(names: tuple[str, ...], every: str | None, **options: Any) -> Command:
+    if len(names) != 1 or not options["arguments"]:
+        raise InvalidInputError(
+            "Give one name, then --, then the command: stateward step build --run ID -- make"
+        )
+    interval = None if every is None else seconds(every, "--every")
+    step = Command(name=check_name(names[0], "step name"), every=interval, **options)
+    if interval is not None and not (interval and step.paths):
+        raise InvalidInputError("--every needs a time above 0, and a --path to save.")
+    if (step.idempotent or step.probe is not None) and not step.effect:
+        raise InvalidInputError("--idempotent and --probe describe an effect. Add --effect.")
+    if step.probe is not None and not step.probe.strip():
+        raise InvalidInputError("--probe is empty, and so would always say that it was done.")
+    return step
+
+
+def _finish(engine: "Engine", run: str | None, series: str | None) -> None:
+    engine.gate.catch_up()
+    name = engine.runs.read(engine.runs.name_for(run, series, new=False)).name
+    with Run(engine.runs, Opening(name=name, join=True)):
+        pass
+    _announce_end(engine, name)
+
+
+def _announce_end(engine: "Engine", name: str) -> None:
+    say(f"The run {name!r} is finished. Head: {engine.main.head()}")
+
+
+def _own_files(engine: "Engine") -> list[str]:
+    """What a snapshot of a folder around them must neither save nor roll back."""
+    files = [engine.log.journal.path] if engine.log.journal else []
+    for url in (engine.url, engine.config.state_persistence.archive):
+        if url.lower().startswith("git+"):
+            from stateward.stores.git.remote import Address
+
+            remote = Address.parse(f"git+{url[4:]}").resolve()
+            files += [unquote(remote.url.removeprefix("file://"))] if remote.is_local else []
+        elif "sqlite:///" in url:
+            files.append(os.path.expanduser(url.partition("sqlite:///")[2]))
+    endings = ("", "-wal", "-shm", "-journal")
+    return [cache_folder(), *(file + ending for file in files for ending in endings)]
