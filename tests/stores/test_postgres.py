@@ -9,7 +9,12 @@ from support.servers import Postgres, certificate_files, shared
 
 import stateward
 from stateward import stores
-from stateward.errors import InvalidInputError, StateAccessDeniedError, StateIntegrityError
+from stateward.errors import (
+    InvalidInputError,
+    StateAccessDeniedError,
+    StateIntegrityError,
+    StateServiceUnavailableError,
+)
 from stateward.stores import Page
 from stateward.stores.address import Address
 from stateward.stores.contract import StoreContract
@@ -178,6 +183,20 @@ def test_it_warns_when_commits_are_not_durable(server):
 def test_tls_is_verified_unless_the_server_is_local(url, mode):
     settings = conninfo_to_dict(connection_string(Address(url, "", known=None)))
     assert settings.get("sslmode") == mode
+
+
+def test_a_standby_is_not_read_unless_asked_for():
+    with Postgres() as server:
+        server.kill()
+        (server.folder / "data" / "standby.signal").touch()
+        server.start()
+        with (
+            opened(server.url()) as store,
+            pytest.raises(StateServiceUnavailableError, match="standby"),
+        ):
+            store.list("")
+        with opened(server.url() + "&target_session_attrs=any") as store:
+            assert "standby" in store.warnings()[0]
 
 
 def test_an_unknown_authority_is_refused(tmp_path):

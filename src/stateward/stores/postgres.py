@@ -221,6 +221,9 @@ def connection_string(address: Address) -> str:
         remote = any(host and host[0] not in "/@" and not is_loopback(host) for host in hosts)
         if remote and not setting("sslmode"):
             options["sslmode"] = "verify-full"
+        # A standby can lag, and so release a fact that was revoked.
+        if not os.environ.get("PGTARGETSESSIONATTRS"):
+            options.setdefault("target_session_attrs", "primary")
         own_authority = os.path.exists(os.path.expanduser("~/.postgresql/root.crt"))
         if setting("sslmode") == "verify-full" and not (setting("sslrootcert") or own_authority):
             # The OpenSSL in psycopg's wheels does not know where this system keeps them.
