@@ -68,6 +68,8 @@ def _work(url, dies_in):
         return did("charge", "charged")
 
     def probe(idempotency_key):
+        if not receipt.exists():  # A store that cannot arbitrate asks before the first try too.
+            return None
         assert receipt.read_text() == idempotency_key
         return did("probe", "charged")
 
