@@ -1,13 +1,26 @@
 import sqlite3
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, StateGraph
+from support.proxy import Proxy
+from support.resume import kill_and_resume
+from support.servers import shared
+from support.tools import wait_until
 
+import stateward
 from stateward import stores
-from stateward.errors import InvalidInputError, StateIntegrityError, StateServiceUnavailableError
+from stateward.errors import (
+    InvalidInputError,
+    StateAccessDeniedError,
+    StateConflictError,
+    StateIntegrityError,
+    StateServiceUnavailableError,
+)
 from stateward.stores.contract import StoreContract
 
 URL = "langgraph+sqlite:///checkpoints.db"
@@ -104,3 +117,106 @@ def test_a_bad_url_is_explained(url):
     with pytest.raises(InvalidInputError, match=r"langgraph\+postgresql://") as refusal:
         stores.connect(url)
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.fixture
+def postgres():
+    return shared("postgres")
+
+
+@pytest.fixture
+def on_postgres(postgres):
+    name = f"t{uuid.uuid4().hex}"
+    postgres.sql(f"CREATE SCHEMA {name}")
+    return lambda port=None: f"langgraph+{postgres.dsn(port)}?options=-csearch_path%3D{name}"
+
+
+class TestOnPostgres(StoreContract):
+    @pytest.fixture
+    def connect(self, on_postgres):
+        return lambda: stores.connect(on_postgres())
+
+
+def eventually(call):
+    def attempt():
+        try:
+            return [call()]
+        except StateServiceUnavailableError:
+            return None
+
+    return wait_until(attempt, "the store to answer")[0]
+
+
+def settle(store, expected, data):
+    """Ends a write whose outcome is unknown: it has landed, or lands now."""
+    try:
+        eventually(lambda: store.save("main", expected, data))
+    except StateConflictError:
+        assert eventually(lambda: store.load("main", expected, 1)).commits == [data]
+
+
+def test_whichever_reply_is_lost_a_commit_lands_once(postgres, on_postgres):
+    with Proxy(postgres.port) as proxy, closing(stores.connect(on_postgres(proxy.port))) as store:
+        commits = [b"first"]
+        store.save("main", 0, b"first")
+        while proxy.dropped == len(commits) - 1:
+            proxy.drop_reply(skip=proxy.dropped)
+            commits.append(b"%d" % len(commits))
+            settle(store, len(commits) - 1, commits[-1])
+        proxy.heal()
+        assert proxy.dropped > 5
+        assert store.load("main", 0, 100).commits == commits
+
+
+@pytest.mark.parametrize("fault", [Proxy.hang, Proxy.partition])
+def test_calls_fail_closed_and_the_client_recovers(postgres, on_postgres, fault):
+    with Proxy(postgres.port) as proxy:
+        store = stores.connect(f"{on_postgres(proxy.port)}&timeout=1")
+        settle(store, 0, b"first")
+        fault(proxy)
+        with pytest.raises(StateServiceUnavailableError):
+            store.save("main", 1, b"second")
+        with pytest.raises(StateServiceUnavailableError):
+            store.load("main", 0, 1)
+        proxy.heal()
+        settle(store, 1, b"second")
+        assert eventually(lambda: store.load("main", 0, 9)).commits == [b"first", b"second"]
+        store.close()
+
+
+def test_the_server_is_killed_amid_writes(postgres, on_postgres):
+    commits, written = [b"%d" % n for n in range(30)], []
+    with closing(stores.connect(on_postgres())) as store, ThreadPoolExecutor() as pool:
+        writer = pool.submit(
+            lambda: [written.append(settle(store, *pair)) for pair in enumerate(commits)]
+        )
+        wait_until(lambda: len(written) >= 3, "some writes")
+        postgres.kill()
+        postgres.start()
+        writer.result()
+        assert eventually(lambda: store.load("main", 0, 100)).commits == commits
+
+
+def test_a_wrong_password_is_refused_and_not_repeated(on_postgres):
+    store = stores.connect(on_postgres().replace("postgres@", "nobody:hunter2@"))
+    with pytest.raises(StateAccessDeniedError) as refusal:
+        store.load("main", 0, 1)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_killed_run_resumes_on_sqlite():
+    kill_and_resume(URL)
+
+
+def test_a_killed_run_resumes_on_postgres(on_postgres):
+    kill_and_resume(on_postgres())
+
+
+def test_the_documented_config_works(store):
+    Path("stateward.yml").write_text(
+        "state_persistence:\n  engine: external\n"
+        "  external: {type: langgraph, url: 'sqlite:///checkpoints.db'}\n"
+    )
+    with stateward.open(config="stateward.yml") as state:
+        state.memory.put("key", 1, source="test")
+    assert "main" in store.list("")

@@ -23,6 +23,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, empt
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from stateward.errors import StateConflictError, StateIntegrityError
+from stateward.stores.address import PAGE_BYTES
 from stateward.stores.protocol import Guarantees, Note, Page
 
 Saver = BaseCheckpointSaver[Any]
@@ -32,7 +33,6 @@ SERIALIZER = JsonPlusSerializer(allowed_msgpack_modules=None)
 
 _DIRECTORY = "stateward"
 _PROBE = "stateward:.probe"
-_PAGE_BYTES = 16_000_000
 _PAGE_COMMITS = 100
 
 
@@ -158,7 +158,7 @@ def _commits(saver: Saver, stream: str, positions: range) -> list[bytes] | None:
             return None
         commits.append(data)
         size += len(data)
-        if size > _PAGE_BYTES:
+        if size > PAGE_BYTES:
             break
     return commits
 
