@@ -21,6 +21,8 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
+from support.cli import cli
+from support.fake_github import FakeGitHub
 
 import stateward
 from stateward.errors import InvalidInputError
@@ -328,7 +330,7 @@ def test_a_key_seals_the_state_and_the_threads_name(saver, monkeypatch):
     assert next(saver().list(None)).checkpoint["channel_values"] == {"log": ["confidential"]}
 
 
-def test_a_read_only_job_resumes_from_its_proposals(saver):
+def test_a_read_only_job_resumes_from_its_proposals_and_apply_commits_them(saver):
     builder = chain(says("a"), asks)
     with stateward.open(URL, proposals="proposals") as state:
         builder.compile(StatewardSaver(state)).invoke({"log": []}, THREAD)
@@ -337,6 +339,10 @@ def test_a_read_only_job_resumes_from_its_proposals(saver):
         assert len(list(StatewardSaver(state).list(None))) == 3
         graph = builder.compile(StatewardSaver(state))
         assert graph.invoke(Command(resume="yes"), THREAD) == {"log": ["a", "yes"]}
+    for _ in range(2):
+        cli("apply", "proposals", "--store", URL)
+    assert builder.compile(saver()).get_state(THREAD).values == {"log": ["a", "yes"]}
+    assert len(list(saver().list(THREAD))) == 4
 
 
 def test_a_thread_with_an_unreadable_record_is_refused_until_deleted(saver):
@@ -364,3 +370,22 @@ def test_a_long_thread_on_a_remote_store_is_packed_and_keeps_its_history():
         assert store.load(stream, 0, 0).floor > 0
         history = builder.compile(StatewardSaver(state)).get_state_history(THREAD)
         assert [s.values["log"] for s in history][:-1] == [[*range(n)] for n in range(270, -1, -1)]
+
+
+def test_a_graph_carries_on_in_the_next_workflow_run_on_artifacts(monkeypatch, tmp_path_factory):
+    builder = chain(says("a"), asks)
+
+    def job(github, start):
+        run = github.run()
+        for name, value in run.job(permissions={"actions": "read"}).environment.items():
+            monkeypatch.setenv(name, value)
+        for name in ("RUNNER_TEMP", "XDG_CACHE_HOME"):
+            monkeypatch.setenv(name, str(tmp_path_factory.mktemp("runner")))
+        with stateward.open("artifact:") as state:
+            result = builder.compile(StatewardSaver(state)).invoke(start, THREAD)
+        run.finish()
+        return result
+
+    with FakeGitHub() as github:
+        assert "__interrupt__" in job(github, {"log": []})
+        assert job(github, Command(resume="yes")) == {"log": ["a", "yes"]}
