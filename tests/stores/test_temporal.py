@@ -1,16 +1,22 @@
 import json
 import random
+import signal
 import subprocess
 import sys
 import threading
 import uuid
 from contextlib import ExitStack, closing
+from pathlib import Path
+from subprocess import PIPE
 
 import pytest
+from support.cli import STATEWARD, cli
 from support.proxy import Proxy
+from support.resume import kill_and_resume
 from support.temporal import Temporal
-from support.tools import wait_until
+from support.tools import ROOT, wait_until
 
+import stateward
 from stateward import stores
 from stateward.errors import (
     InvalidInputError,
@@ -251,3 +257,57 @@ def test_a_bad_url_is_explained(bad, cause):
     with pytest.raises(InvalidInputError, match=cause) as refusal:
         stores.connect(bad)
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_killed_run_resumes(url):
+    kill_and_resume(url())
+
+
+def test_the_documented_config_works_with_the_worker_command(server, name, monkeypatch):
+    Path(".github").mkdir()
+    Path(".github/stateward.yml").write_text(
+        "state_persistence:\n  engine: external\n  external:\n    type: temporal\n"
+        f'    task_queue: "{name}"\n    namespace: "${{GITHUB_REPOSITORY}}"\n    worker: external\n'
+    )
+    monkeypatch.setenv("GITHUB_REPOSITORY", f"octo/{name}")
+    monkeypatch.setenv("TEMPORAL_ADDRESS", server.address)
+    big = random.Random(0).randbytes(1_000_000)
+    for generation, stop, status in ((1, signal.SIGKILL, -signal.SIGKILL), (2, signal.SIGINT, 0)):
+        with subprocess.Popen([*STATEWARD, "temporal-worker"], stderr=PIPE, text=True) as worker:
+            try:
+                assert f"Serving the task queue {name}" in worker.stderr.readline()
+                with stateward.open() as state:
+                    saved = state.memory.put("big", big, source="test")
+                    assert saved.metadata.generation_id == generation
+            finally:
+                worker.send_signal(stop)
+            assert "Traceback" not in worker.stderr.read()
+        assert worker.returncode == status
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("another runner").absolute()))
+    with stateward.open() as state:
+        assert state.memory.release_state_for_use("big").value == big
+        state.verify()
+
+
+def test_the_worker_command_refuses_another_store():
+    refusal = cli("temporal-worker", "--store", "sqlite:///state.db", status=2)
+    assert "needs no worker" in refusal.stderr
+
+
+def test_the_rollout_example_announces_each_region_once_though_killed(server, name, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_ADDRESS", server.address)
+    example = ROOT / "examples" / "temporal_rollout" / "rollout.py"
+    # The first worker dies at the worst moment: it has announced, and nobody has recorded that.
+    dying = (
+        "import asyncio, os, sys; sys.path.insert(0, sys.argv[1]); import rollout\n"
+        "def announce(line, *, idempotency_key, real=rollout.announce):\n"
+        "    real(line, idempotency_key=idempotency_key)\n"
+        "    if 'europe' in line: os.kill(os.getpid(), 9)\n"
+        "rollout.announce = announce; asyncio.run(rollout.main(sys.argv[2], 0.1))"
+    )
+    first = subprocess.run([sys.executable, "-B", "-c", dying, example.parent, name])
+    assert first.returncode == -signal.SIGKILL
+    second = subprocess.run([sys.executable, example, name], stdout=PIPE, text=True, check=True)
+    lines = [f"{name} is live in {region}" for region in ("canary", "europe", "world")]
+    assert second.stdout.splitlines() == lines
+    assert [line.split(" ", 1)[1] for line in Path("ledger.txt").read_text().splitlines()] == lines
