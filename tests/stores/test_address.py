@@ -5,6 +5,7 @@ from support.servers import use
 
 from stateward import stores
 from stateward.errors import InvalidInputError
+from stateward.stores import aws
 from stateward.stores.address import Address
 
 
@@ -50,3 +51,10 @@ def test_a_pasted_url_is_read_as_a_clean_one():
     assert address.endpoints(2379) == [("one", 1), ("::1", 2379)]
     assert (address.switch("tls", True), address.timeout) == (False, 60)
     assert address.explain("refused\n a+b/c.") == "refused ***"
+
+
+def test_plain_http_to_another_machine_must_be_asked_for(monkeypatch):
+    with pytest.raises(InvalidInputError, match="AWS_ALLOW_HTTP"):
+        aws.endpoint("S3", "http://s3.example")  # It only reads the address.
+    monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
+    assert aws.endpoint("S3", "http://s3.example/") == "http://s3.example"
