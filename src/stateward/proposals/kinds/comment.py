@@ -1,0 +1,61 @@
+"""A comment on an issue or a pull request. A later one on the same topic replaces it."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from stateward.proposals.kinds.markdown import Marker
+from stateward.proposals.kinds.repository import (
+    TIMEOUT,
+    Arguments,
+    Number,
+    Repository,
+    Text,
+    changing,
+    postable,
+)
+from stateward.runs.kinds import EffectKind
+
+
+class Comment(Arguments, frozen=True):
+    number: Number
+    body: Text
+    # Requests for approval have topics outside this pattern, so no proposal can rewrite one.
+    topic: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]{0,100}\Z")] = ""
+
+    def __post_init__(self) -> None:
+        postable(self.body)
+
+
+def post(repository: Repository, number: int, body: str, topic: str, key: str) -> dict[str, Any]:
+    """`body` is posted as it is."""
+    path, client = f"/issues/{number}/comments", repository.client
+    for earlier, marker in repository.marked(path):
+        if key in marker.keys:
+            return _receipt(earlier)
+        if topic and marker.topic == topic:
+            # The older keys stay, or a run that was killed here would put its text back.
+            text = f"{Marker(topic, [*marker.keys, key])}\n{body}"
+            address = f"{repository.path}/issues/comments/{earlier['id']}"
+            return _receipt(client.patch(address, {"body": text}, idempotent=True))
+    text = f"{Marker(topic, [key])}\n{body}"
+    return _receipt(client.post(repository.path + path, {"body": text}))
+
+
+def _perform(comment: Comment, *, idempotency_key: str) -> dict[str, Any]:
+    with changing() as repository:
+        body = postable(comment.body)
+        return post(repository, comment.number, body, comment.topic, idempotency_key)
+
+
+def _probe(comment: Comment, *, idempotency_key: str) -> dict[str, Any] | None:
+    with Repository() as repository:
+        ours = repository.marked(f"/issues/{comment.number}/comments")
+        return next((_receipt(c) for c, marker in ours if idempotency_key in marker.keys), None)
+
+
+def _receipt(comment: dict[str, Any]) -> dict[str, Any]:
+    return {"id": comment["id"], "url": comment["html_url"]}
+
+
+KIND = EffectKind("comment", Comment, _perform, _probe, timeout=TIMEOUT)

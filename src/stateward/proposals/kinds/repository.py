@@ -1,0 +1,90 @@
+"""The one repository that effects may touch: the one that this job runs in."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from stateward.errors import (
+    EffectNotDoneError,
+    InvalidInputError,
+    StateAccessDeniedError,
+    StateConflictError,
+    StateNotFoundError,
+)
+from stateward.github.client import GitHubClient, RateLimitedError
+from stateward.proposals.kinds.markdown import Marker, inert, marker_of
+
+TIMEOUT = 120.0
+"""For one effect. It is also how long a successor distrusts a probe's "not done"."""
+
+Number = Annotated[int, Meta(ge=1, lt=2**31)]
+Sha = Annotated[str, Meta(pattern=r"^(?:[0-9a-f]{40}|[0-9a-f]{64})\Z")]
+Text = Annotated[str, Meta(min_length=1, max_length=20_000)]
+
+_MAX_BODY = 64_000  # GitHub takes 65,536 characters, the marker included.
+
+
+class Arguments(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """They may come from a hostile job. Every field is bounded, and none names a host."""
+
+
+def postable(text: str) -> str:
+    if not (body := inert(text)).strip() or len(body) > _MAX_BODY:
+        raise ValueError(f"the text is blank, or over {_MAX_BODY:,} characters once it is escaped")
+    return body
+
+
+class Repository:
+    def __init__(self) -> None:
+        self.name = os.environ.get("GITHUB_REPOSITORY", "").strip()
+        if not re.fullmatch(r"\w[\w.-]*/(?!\.\.?$)[\w.-]+", self.name, re.ASCII):
+            raise InvalidInputError(f"Set GITHUB_REPOSITORY to OWNER/NAME. It is {self.name!r}.")
+        self.path = f"/repos/{self.name}"
+        self.client = GitHubClient.from_environment(timeout=20, max_wait=65)
+        self.is_gitea = self.client.api_url.endswith("/api/v1")
+
+    def __enter__(self) -> "Repository":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.client.close()
+
+    def all(self, path: str, **query: str) -> Iterator[Any]:
+        return self.client.paginate(self.path + path, query)
+
+    def marked(self, path: str, **query: str) -> Iterator[tuple[Any, Marker]]:
+        """The comments, reviews or issues in a list that Stateward wrote with this account."""
+        for item in self.all(path, **query):
+            if (marker := marker_of(item.get("body"))) and self._is_us(item.get("user") or {}):
+                yield item, marker
+
+    def _is_us(self, user: dict[str, Any]) -> bool:
+        login = str(user.get("login", ""))
+        return login == self._login or login.endswith("[bot]") or login == "gitea-actions"
+
+    @cached_property
+    def _login(self) -> str | None:
+        """None for a job's or an App's token, which has no user and writes as a bot."""
+        reply = self.client.request("GET", "/user", allow={401, 403, 404})
+        return str(reply.json()["login"]) if reply.is_success else None
+
+
+@contextmanager
+def changing() -> Iterator[Repository]:
+    """For an effect. After a refusal nothing has changed, so nothing is left in doubt."""
+    try:
+        with Repository() as repository:
+            yield repository
+    except (
+        InvalidInputError,
+        RateLimitedError,
+        StateAccessDeniedError,
+        StateConflictError,
+        StateNotFoundError,
+    ) as error:
+        raise EffectNotDoneError(str(error)) from error
