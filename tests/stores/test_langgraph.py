@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, StateGraph
+from support.outages import eventually, settle
 from support.proxy import Proxy
 from support.resume import kill_and_resume
 from support.servers import shared
@@ -17,7 +18,6 @@ from stateward import stores
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
-    StateConflictError,
     StateIntegrityError,
     StateServiceUnavailableError,
 )
@@ -135,24 +135,6 @@ class TestOnPostgres(StoreContract):
     @pytest.fixture
     def connect(self, on_postgres):
         return lambda: stores.connect(on_postgres())
-
-
-def eventually(call):
-    def attempt():
-        try:
-            return [call()]
-        except StateServiceUnavailableError:
-            return None
-
-    return wait_until(attempt, "the store to answer")[0]
-
-
-def settle(store, expected, data):
-    """Ends a write whose outcome is unknown: it has landed, or lands now."""
-    try:
-        eventually(lambda: store.save("main", expected, data))
-    except StateConflictError:
-        assert eventually(lambda: store.load("main", expected, 1)).commits == [data]
 
 
 def test_whichever_reply_is_lost_a_commit_lands_once(postgres, on_postgres):

@@ -11,6 +11,7 @@ from subprocess import PIPE
 
 import pytest
 from support.cli import STATEWARD, cli
+from support.outages import eventually, settle
 from support.proxy import Proxy
 from support.resume import kill_and_resume
 from support.temporal import Temporal
@@ -20,7 +21,6 @@ import stateward
 from stateward import stores
 from stateward.errors import (
     InvalidInputError,
-    StateConflictError,
     StateIntegrityError,
     StateServiceUnavailableError,
 )
@@ -59,26 +59,6 @@ def contents(store, stream="main"):
     while page.floor + len(commits) < page.head:
         commits += store.load(stream, page.floor + len(commits), 1000).commits
     return commits
-
-
-def eventually(call):
-    """Tries as the engine does, until the store answers."""
-
-    def attempt():
-        try:
-            return [call()]
-        except StateServiceUnavailableError:
-            return None
-
-    return wait_until(attempt, "the store to answer")[0]
-
-
-def settle(store, expected, data):
-    """Ends a write whose outcome is unknown: it has landed, or lands now."""
-    try:
-        eventually(lambda: store.save("main", expected, data))
-    except StateConflictError:
-        assert eventually(lambda: store.load("main", expected, 1)).commits == [data]
 
 
 class TestContract(StoreContract):

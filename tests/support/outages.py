@@ -1,0 +1,24 @@
+"""Calls a store as the engine does while the store may be down."""
+
+from stateward.errors import StateConflictError, StateServiceUnavailableError
+from support.tools import wait_until
+
+
+def eventually(call):
+    """Tries as the engine does, until the store answers."""
+
+    def attempt():
+        try:
+            return [call()]
+        except StateServiceUnavailableError:
+            return None
+
+    return wait_until(attempt, "the store to answer")[0]
+
+
+def settle(store, expected, data):
+    """Ends a write whose outcome is unknown: it has landed, or lands now."""
+    try:
+        eventually(lambda: store.save("main", expected, data))
+    except StateConflictError:
+        assert eventually(lambda: store.load("main", expected, 1)).commits == [data]
