@@ -6,6 +6,7 @@ a session's entries up to some number records that, which is how applying twice 
 
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
@@ -20,6 +21,7 @@ from stateward.log.records import FORMAT, Actor, Header, Record, decode_record
 MAX_BYTES = 256_000_000
 _CONTEXT = "proposals"
 _TORN = b" (torn)"
+_UPLOAD_WAIT = 600
 
 
 class _Line(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -56,6 +58,7 @@ class Journal:
         self._wrapped = b""
         self._data_keys: dict[bytes, bytes] = {}
         self._entries: dict[str, list[Entry]] = {}
+        self._in_order: list[Entry] = []
         self._seen: dict[str, int] = {}
         self._offset = 0
         self._lock = threading.RLock()
@@ -65,7 +68,13 @@ class Journal:
         with self._lock:
             for entry in self._read():
                 self._entries.setdefault(entry.stream, []).append(entry)
+                self._in_order.append(entry)
             return self._entries.get(stream, [])
+
+    def in_order(self) -> Sequence[Entry]:
+        """The entries of all streams, as the file has them."""
+        self.entries("")
+        return self._in_order
 
     def streams(self) -> list[str]:
         with self._lock:
@@ -80,6 +89,23 @@ class Journal:
             if self._masters:
                 self._seal(line)
             self._write(msgspec.json.encode(line) + b"\n")
+
+    def wait_until_uploaded(self) -> None:
+        """Under the action, returns once all that was appended would outlive this runner.
+
+        The action watches the folder, and removes each request after its next upload.
+        """
+        if not os.path.isdir(folder := os.environ.get("STATEWARD_UPLOADS", "")):
+            return
+        request = os.path.join(folder, os.urandom(8).hex())
+        open(request, "x").close()
+        deadline = time.monotonic() + _UPLOAD_WAIT
+        while os.path.exists(request):
+            if time.monotonic() > deadline:
+                raise StateServiceUnavailableError(
+                    "A critical step is only on this runner: the action could not upload it."
+                )
+            time.sleep(0.02)
 
     def _seal(self, line: _Line) -> None:
         if not self._wrapped:
@@ -171,6 +197,13 @@ class Journal:
         for record in records:
             record.header = header
         return Entry(line.stream, line.session, line.number, line.base, records)
+
+
+def unsealed_line(entry: Entry) -> bytes:
+    written = entry.records[0].header.time if entry.records else 0
+    line = _Line(FORMAT, entry.stream, entry.session, entry.number, written, entry.base)
+    line.records = [Raw(record.encode()) for record in entry.records]
+    return msgspec.json.encode(line) + b"\n"
 
 
 def _is_whole(text: bytes) -> bool:

@@ -84,7 +84,14 @@ class Checkpoints:
                 base.advance(checkpoint, delta)
                 self._position, self._given = base, len(self._steps.reliance.given)
                 body.touched.clear()
+                if critical and self._attempt.log.journal:
+                    self._attempt.log.journal.wait_until_uploaded()
             self._number = number
+
+    def skip_to_newest(self) -> None:
+        """For a caller that is not replayed: its next checkpoint comes after all that there are."""
+        newest = self._attempt.fold.newest_checkpoint()
+        self._number = newest.number if newest else 0
 
     def restore(self) -> tuple[Any, dict[str, Any]] | None:
         steps = self._steps

@@ -153,6 +153,8 @@ class Steps:
             self.attempt.record_with_facts(record, frame.batch.writes)
         else:
             self.attempt.record(record, critical=critical)
+        if critical and self.attempt.log.journal:
+            self.attempt.log.journal.wait_until_uploaded()
         self.executed += 1
         return result
 

@@ -2,11 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from itertools import chain
 from pathlib import Path
 
 from stateward.clock import Clock
+from stateward.github.artifacts import Artifacts
 from stateward.github.cache import replace_file
 from stateward.stores.artifact.scope import Scope
 from stateward.stores.artifact.shelf import Shelf
@@ -75,3 +78,25 @@ class JournalMirror:
 
     def close(self) -> None:
         self._shelf.close()
+
+
+def journals_of_this_run(
+    environment: Mapping[str, str] = os.environ, max_bytes: int = 200_000_000
+) -> Iterator[tuple[str, bytes]]:
+    """The newest whole copy that each job left, with its artifact's name, the oldest first.
+
+    Jobs that wrote under one name at the same time are all here, so none is lost.
+    """
+    scope = Scope.of_job(environment, "journal", "")
+    with closing(Artifacts(environment)) as service:
+        listed = service.list()
+    pattern = re.compile(rf".*-{scope.run}-journal-([a-z0-9_-]{{1,50}})\.\d+\.\d+\.\w+\.json")
+    for name in sorted({found[1] for found in map(pattern.fullmatch, listed) if found}):
+        named = Scope.of_job(environment, "journal", name)
+        with closing(Shelf(named, dict(environment), Clock(), keep=1)) as shelf:
+            run = shelf.this_run()
+            newest: dict[str, tuple[str, bytes]] = {}
+            for copy in run.copies:
+                if copy.writer not in newest and (whole := shelf.read(run, copy, max_bytes)):
+                    newest[copy.writer] = copy.name, whole[1]
+        yield from reversed(newest.values())
