@@ -217,7 +217,9 @@ class Shelf:
 
     def remove(self, choose: Callable[[Versions], Sequence[Version]]) -> bool:
         """Returns whether there were any. Their data stays until `purge` or `gc`."""
-        landed = self._stream.append(lambda: self._stream.fold.sound().drop(choose(self._stream.fold)))
+        landed = self._stream.append(
+            lambda: self._stream.fold.sound().drop(choose(self._stream.fold))
+        )
         return landed is not None
 
     def clear(self) -> None:

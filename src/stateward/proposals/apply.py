@@ -107,7 +107,7 @@ class Application:
         try:
             items = self._read(data, where)
         except _REFUSALS as error:
-            self._refuse(error, f"Nothing in {where} was applied.")
+            self.refuse(error, f"Nothing in {where} was applied.")
         else:
             self._apply(items)
         if self.report.refused and not self._dry_run:
@@ -142,7 +142,7 @@ class Application:
             try:
                 self._run(name, own, moved, accepted)
             except _REFUSALS as error:
-                self._refuse(error, f"The work of the run {name!r} was not applied.")
+                self.refuse(error, f"The work of the run {name!r} was not applied.")
 
     def _facts(self, items: Sequence[Item]) -> bool:
         main = self._gate.main
@@ -155,7 +155,7 @@ class Application:
                 records = commit.records if commit else ()
         except _REFUSALS as error:
             main.check()
-            self._refuse(
+            self.refuse(
                 error,
                 "No fact was applied. To go on without a key, apply again with --skip KEY; to "
                 "write it whatever its generation, with --overwrite KEY.",
@@ -240,7 +240,7 @@ class Application:
                 if record.step not in fold.intents and not self._dry_run:
                     self._require_standing(record.payload)
             except _REFUSALS as error:
-                self._refuse(
+                self.refuse(
                     error, f"The effect {record.step!r} was not performed, nor any after it."
                 )
                 return ready, self._held_back()
@@ -282,7 +282,7 @@ class Application:
                     pause.message, reason=pause.reason, remedy=f"{first}\n{self._again}"
                 )
             except Exception as error:
-                self._refuse(error, f"The effect {step!r} failed, and none after it was begun.")
+                self.refuse(error, f"The effect {step!r} failed, and none after it was begun.")
                 return self._held_back()
         return None
 
@@ -317,7 +317,7 @@ class Application:
         else:
             attempt.close("paused", "interrupted", "Its job ended before it did.", advice.resume())
 
-    def _refuse(self, error: Exception, consequence: str) -> None:
+    def refuse(self, error: Exception, consequence: str) -> None:
         ours = isinstance(error, StatewardError)
         self.report.refused.append(storable(f"{error if ours else summary(error)} {consequence}"))
         if self.report.exit_status in (0, StateUnavailableError.exit_status):

@@ -1,6 +1,7 @@
 import shlex
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec.structs import replace
@@ -10,6 +11,8 @@ from stateward.cli.options import as_json, with_caller, with_trusted_engine
 from stateward.cli.output import say, show, show_json
 from stateward.cli.scripts import load_script
 from stateward.documents import read_bytes
+from stateward.integrations.gh_aw import applying as gh_aw
+from stateward.integrations.gh_aw.outputs import is_agent_output
 from stateward.log.journal import MAX_BYTES
 from stateward.log.values import to_json
 from stateward.memory.types import AgentContext
@@ -47,28 +50,27 @@ def command(
 ) -> None:
     """Check and apply what a read-only job wrote under STATEWARD_PROPOSALS=FILE.
 
+    FILE can also be gh-aw's agent_output.json.
     Applying a file again changes nothing, and goes on with whatever was left.
 
     \b
     Example:
       stateward apply proposals.jsonl --allow comment --dry-run
     """
-    rules = config.section(engine.config.proposals, Rules, "proposals")
-    rules = replace(rules, effects=[*rules.effects, *allow])
-    for defined in vars(load_script(kinds)).values() if kinds else ():
-        if isinstance(defined, EffectKind):
-            engine.kinds.register(defined)
-    flags = [f"--allow={kind}" for kind in allow] + ([f"--kinds={kinds}"] if kinds else [])
-    application = Application(
-        engine.runs,
-        rules,
+    data = read_bytes(file, MAX_BYTES)
+    dry_run = dry_run or (is_agent_output(data) and gh_aw.is_staged())
+    choices = Choices(skip, overwrite)
+    report = applied(
+        engine,
+        file,
+        data,
         context,
-        choices=Choices(skip, overwrite),
+        allow=allow,
+        kinds=kinds,
         only=only,
+        choices=choices,
         dry_run=dry_run,
-        command=shlex.join(["stateward", "apply", file, *flags]) + engine.options,
     )
-    report = application.apply(read_bytes(file, MAX_BYTES), file)
     show_json(report) if as_json else _show(report, dry_run)
     for message in (*report.warnings, *(f"Refused: {why}" for why in report.refused)):
         say(message)
@@ -80,12 +82,41 @@ def command(
     sys.exit(report.exit_status)
 
 
-def _show(report: Report, dry_run: bool) -> None:
+def applied(
+    engine: "Engine",
+    file: str,
+    data: bytes,
+    caller: AgentContext,
+    *,
+    allow: Sequence[str] = (),
+    kinds: str | None = None,
+    **options: Any,
+) -> Report:
+    """`data` is a proposals file, or gh-aw's `agent_output.json`."""
+    rules = config.section(engine.config.proposals, Rules, "proposals")
+    rules = replace(rules, effects=[*rules.effects, *allow])
+    for defined in vars(load_script(kinds)).values() if kinds else ():
+        if isinstance(defined, EffectKind):
+            engine.kinds.register(defined)
+    flags = [f"--allow={kind}" for kind in allow] + ([f"--kinds={kinds}"] if kinds else [])
+    again = shlex.join(["stateward", "apply", file, *flags]) + engine.options
+    application = Application(engine.runs, rules, caller, command=again, **options)
+    if is_agent_output(data):
+        return gh_aw.apply(application, data, file)
+    return application.apply(data, file)
+
+
+def changes(report: Report) -> list[str]:
     lines = [f"fact {key!r}" for key in report.facts]
     lines += [f"source {source!r}" for source in report.sources]
     lines += [f"{report.data_records} records of integrations"] * bool(report.data_records)
     for run in report.runs:
         lines += [f"{run.records} records of the run {run.id!r}"] * bool(run.records)
         lines += [f"effect {to_json(effect)}" for effect in run.effects]
+    return lines
+
+
+def _show(report: Report, dry_run: bool) -> None:
+    lines = changes(report)
     verb = "Would apply" if dry_run else "Applied"
     show("\n  ".join([f"{verb}:", *lines]) if lines else f"{verb} nothing new.")

@@ -1,0 +1,86 @@
+import os
+import socket
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stateward.cli.options import run_options, with_caller, with_engine
+from stateward.cli.output import say
+from stateward.errors import InvalidInputError
+from stateward.extras import needs
+from stateward.memory.types import AgentContext
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+
+_SHORTEST_TOKEN = 16
+
+
+@click.command()
+@run_options
+@click.option("--port", type=click.IntRange(0, 65535), help="Serve HTTP. 0 picks a free port.")
+@click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="Default: 127.0.0.1.")
+@with_engine
+@with_caller
+def command(
+    engine: "Engine",
+    run: str | None,
+    series: str | None,
+    port: int | None,
+    host: str,
+    context: AgentContext,
+) -> None:
+    """Serve memory and checkpoints to an MCP client, on standard input or over HTTP.
+
+    HTTP is at /mcp, and needs the bearer token in STATEWARD_MCP_TOKEN. Checkpoints go to the run
+    or series that is named, by default the series `mcp`.
+
+    \b
+    Example:
+      stateward mcp --series triage
+      STATEWARD_MCP_TOKEN=$(openssl rand -hex 32) stateward mcp --port 8765
+    """
+    with needs("mcp", "The MCP server"):
+        from stateward.integrations.mcp import server
+    from stateward.integrations.gh_aw.outputs import Outbox
+    from stateward.integrations.mcp.session import Call, Session
+
+    if run and series:
+        raise InvalidInputError("Give either --run ID or --series NAME.")
+    if not (run or series):
+        run, series = os.environ.get("STATEWARD_RUN"), os.environ.get("STATEWARD_SERIES")
+    outbox = None
+    if outputs := os.environ.get("GH_AW_SAFE_OUTPUTS"):
+        if not engine.log.journal:
+            raise InvalidInputError(
+                "GH_AW_SAFE_OUTPUTS is set, so writes must be proposed. Set STATEWARD_PROPOSALS to "
+                "a new file's path."
+            )
+        outbox = Outbox(engine.log.journal, outputs)
+    session = Session(engine, context, run or None, series)
+
+    def handle(call: Call) -> dict[str, Any]:
+        try:
+            return session.call(call)
+        finally:
+            if outbox:
+                outbox.send()
+
+    with closing(session):
+        if port is None:
+            return server.serve_stdio(server.build(handle))
+        token = _token()
+        with socket.create_server((host, port)) as listener:
+            say(f"Serving MCP at http://{host}:{listener.getsockname()[1]}/mcp")
+            server.serve_http(server.build(handle), listener, token)
+
+
+def _token() -> str:
+    token = os.environ.get("STATEWARD_MCP_TOKEN", "").strip()
+    if len(token) < _SHORTEST_TOKEN or not token.isascii():
+        raise InvalidInputError(
+            f"HTTP needs a token of {_SHORTEST_TOKEN} or more ASCII characters. Set "
+            "STATEWARD_MCP_TOKEN to the output of `openssl rand -hex 32`."
+        )
+    return token

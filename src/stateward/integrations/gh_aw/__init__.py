@@ -1,0 +1,1 @@
+"""GitHub Agentic Workflows: carrying proposals through its safe outputs, and moving in."""

@@ -1,0 +1,80 @@
+"""Reads memory that was kept in files, as the facts that it is to become."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from stateward.documents import parse_json, read_bytes
+from stateward.errors import InvalidInputError
+from stateward.integrations.gh_aw import ledger
+from stateward.log.values import MAX_VALUE_BYTES, dumps
+
+MAX_BYTES = 200_000_000
+MAX_FILES = 100_000
+
+_SHARD = re.compile(r"(?:^|/)ledger/shards/[^/]+\.jsonl$")
+_LEDGER_RECORD = re.compile(rb'"id": ?"ldg-')
+
+
+def read(path: Path, row_key: str, warn: Callable[[str], None]) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    ledgers: dict[str, dict[str, bytes]] = {}
+    total, folder = 0, path.is_dir()
+    for count, file in enumerate(_files(path, warn) if folder else [path], 1):
+        key = file.relative_to(path).as_posix() if folder else file.name
+        data = read_bytes(file, MAX_VALUE_BYTES)
+        if (total := total + len(data)) > MAX_BYTES or count > MAX_FILES:
+            raise InvalidInputError(
+                f"{path} is over the limit of {MAX_BYTES:,} bytes or {MAX_FILES:,} files."
+            )
+        if _SHARD.search(file.absolute().as_posix()) or (
+            file.suffix == ".jsonl" and _LEDGER_RECORD.search(data.partition(b"\n")[0])
+        ):
+            place = key.rpartition("ledger/shards/")[0]
+            ledgers.setdefault(place, {})[str(file)] = data
+            continue
+        try:
+            facts[key] = _json(data, str(file)) if file.suffix.lower() == ".json" else _text(data)
+        except InvalidInputError as error:
+            if not folder:
+                raise
+            warn(f"{error} It is kept as it is, unparsed.")
+            facts[key] = _text(data)
+    for place, shards in ledgers.items():
+        for key, value in ledger.replay(shards, row_key).items():
+            if place + key in facts:
+                raise InvalidInputError(f"{place + key!r} is both a file and a ledger's key.")
+            facts[place + key] = value
+    return facts
+
+
+def _files(folder: Path, warn: Callable[[str], None]) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise InvalidInputError(f"Cannot read {error.filename}: {error.strerror}.")
+
+    for place, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = sorted(name for name in folders if name != ".git")
+        for path in (Path(place, name) for name in sorted({*names, *folders} - {".git"})):
+            # An agent wrote this folder, and a link could lead to any file on the machine.
+            if path.is_symlink() or not (path.is_file() or path.is_dir()):
+                warn(f"Passing over {path}, which is not a plain file.")
+            elif path.is_file():
+                yield path
+
+
+def _json(data: bytes, where: str) -> Any:
+    value = parse_json(data, where)
+    try:
+        dumps(value)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{where}: {error}") from error
+    return value
+
+
+def _text(data: bytes) -> str | bytes:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data

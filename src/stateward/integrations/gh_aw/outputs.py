@@ -1,0 +1,146 @@
+"""Carries proposals from the agent's job to the apply job, as calls of a custom safe output.
+
+The MCP server appends the calls itself, as it writes, so saving does not depend on the model. What
+one server sends is a text, the lines of a proposals file, cut into numbered parts with a digest
+each. gh-aw may drop a part or rewrite it. The reader then keeps the whole lines before that part,
+which is the state that a crash at that moment would have left, and says what was lost.
+"""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from stateward.documents import parse_json
+from stateward.errors import InvalidInputError, StateServiceUnavailableError
+from stateward.integrations.gh_aw.escapes import escape, hides_letters, unescape
+from stateward.log.journal import Journal, unsealed_line
+from stateward.redact import storable
+
+TYPE = "state_write"
+MAX_PARTS = 5000
+"""The component's `max`."""
+
+_PART_CHARACTERS = 3000
+_SHOWN = 20
+
+
+class _Part(Struct, omit_defaults=True):
+    type: str
+    writer: str
+    part: int
+    text: str
+    digest: str
+    reading: str = ""
+    """Where `text` is illegible, the same for threat detection. The reader ignores it."""
+
+
+class _Output(Struct):
+    items: list[dict[str, Any]]
+    errors: list[str] = []
+
+
+class Outbox:
+    def __init__(self, journal: Journal, path: str) -> None:
+        self._journal, self._path = journal, path
+        self._writer = os.urandom(8).hex()
+        self._entries = self._parts = 0
+
+    def send(self) -> None:
+        """Appends what the journal has gained. If that fails, the next call sends it."""
+        entries = self._journal.in_order()[self._entries :]
+        lines: list[bytes] = []
+        for text in (unsealed_line(entry).decode() for entry in entries):
+            for start in range(0, len(text), _PART_CHARACTERS):
+                piece = text[start : start + _PART_CHARACTERS]
+                part = _Part(TYPE, self._writer, self._parts + len(lines) + 1, escape(piece), "")
+                part.digest = _digest(piece.encode())
+                part.reading = piece if hides_letters(piece) else ""
+                lines.append(msgspec.json.encode(part) + b"\n")
+        if self._parts + len(lines) > MAX_PARTS:
+            raise InvalidInputError(
+                f"This will not be saved: one run can save {MAX_PARTS * _PART_CHARACTERS:,} "
+                f"characters, in at most {MAX_PARTS:,} writes."
+            )
+        try:
+            if lines:
+                # One unbuffered write: gh-aw's own server appends to the file too.
+                with open(self._path, "ab", buffering=0) as file:
+                    file.write(b"".join(lines))
+        except OSError as error:
+            raise StateServiceUnavailableError(
+                f"This is not saved yet: cannot write {self._path}: {error.strerror}."
+            ) from error
+        self._entries += len(entries)
+        self._parts += len(lines)
+
+
+class Collected(Struct):
+    """What arrived in an `agent_output.json`."""
+
+    journal: bytes = b""
+    lost: list[str] = field(default_factory=list)
+    """Why something that the agent saved, or believes that it saved, is not in `journal`."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def saved(self) -> int:
+        return self.journal.count(b"\n")
+
+
+def is_agent_output(data: bytes) -> bool:
+    return bool(re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"(items|errors)"', data[:1000]))
+
+
+def collect(data: bytes, where: str) -> Collected:
+    try:
+        output = msgspec.convert(parse_json(data, where), _Output)
+    except msgspec.ValidationError as error:
+        raise InvalidInputError(f"{where} is not gh-aw's agent output: {error}.") from error
+    found = Collected()
+    for error_line in output.errors[:_SHOWN]:
+        said = f"gh-aw's collector dropped an output: {storable(error_line)}"
+        (found.lost if f"'{TYPE}'" in error_line else found.warnings).append(said)
+    if len(output.errors) > _SHOWN:
+        found.warnings.append(f"The collector reported {len(output.errors):,} errors in all.")
+        if not found.lost and any(f"'{TYPE}'" in line for line in output.errors):
+            found.lost.append(f"gh-aw's collector dropped calls of {TYPE}.")
+    writers: dict[str, dict[int, _Part]] = defaultdict(dict)
+    strays = 0
+    for item in output.items:
+        if str(item.get("type")).replace("-", "_") == TYPE:
+            try:
+                part = msgspec.convert(item, _Part)
+                writers[part.writer].setdefault(part.part, part)
+            except msgspec.ValidationError:
+                strays += 1
+    if strays:
+        found.lost.append(
+            f"{strays} calls of {TYPE} were not made by `stateward mcp`, so gh-aw may have altered "
+            "their values. The agent must use the tool `save`."
+        )
+    for parts in writers.values():
+        text = b"".join(_intact(parts, found.lost))
+        found.journal += text[: text.rfind(b"\n") + 1]
+        if not text.endswith(b"\n") and not found.lost:
+            found.lost.append("The last write arrived only in part.")
+    return found
+
+
+def _intact(parts: Mapping[int, _Part], lost: list[str]) -> Iterator[bytes]:
+    for number in range(1, len(parts) + 1):
+        data = unescape(parts[number].text) if number in parts else None
+        if data is None or _digest(data) != parts[number].digest:
+            what = "is missing" if data is None else "was altered, perhaps to hide a secret"
+            lost.append(f"Part {number} of what was saved {what}. It and the rest are left out.")
+            return
+        yield data
+
+
+def _digest(data: bytes) -> str:
+    return sha256(data).hexdigest()[:16]

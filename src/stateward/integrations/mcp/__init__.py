@@ -1,0 +1,1 @@
+"""Memory and checkpoints for any client of the Model Context Protocol."""

@@ -1,0 +1,267 @@
+"""The tools, for a client that is not trusted.
+
+The session remembers what the client was given. Each write derives from all of that, so a fact
+cannot be laundered, and requires the generation that was read, so a parallel write is not lost.
+A run is opened only for checkpoints, or when it is named: parallel jobs that only use memory
+then have nothing to fight over.
+"""
+
+import os
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from stateward._engine import Engine
+from stateward.errors import (
+    RunPausedError,
+    StateAccessDeniedError,
+    StateConflictError,
+    StateExpiredError,
+    StateNotFoundError,
+    StateSourceInvalidError,
+)
+from stateward.log.records import Pin
+from stateward.log.values import check_name
+from stateward.memory.survey import Survey
+from stateward.memory.types import AgentContext, Finding, GovernedState, StateMetadata
+from stateward.runs.manager import Opening
+from stateward.runs.run import Run
+
+Value = str | int | float | bool | list[Any] | dict[str, Any] | None
+Generation = Annotated[int, Meta(ge=0, description="By default, the generation that you loaded.")]
+_Source = Annotated[
+    str,
+    Meta(
+        description="What the value rests on. With file:PATH, github-issue:OWNER/REPO#N or "
+        "github-pr:OWNER/REPO#N it is withheld once that changes. By default, this run."
+    ),
+]
+
+
+class Call(Struct, forbid_unknown_fields=True):
+    """A tool's arguments. The name and docstring of each subclass are what the model reads."""
+
+
+class Save(Call):
+    """Remember a value for later runs. To replace a key's value, load it first."""
+
+    key: str
+    value: Value
+    source: _Source = ""
+    ttl: Annotated[str, Meta(description="When to forget it, such as 12h or 30d.")] = ""
+    tags: list[str] = []
+    if_generation: Generation | None = None
+
+
+class Load(Call):
+    """Read a remembered value. One that has expired or lost its source is refused."""
+
+    key: str
+
+
+class Delete(Call):
+    """Forget a key that you have loaded."""
+
+    key: str
+    if_generation: Generation | None = None
+
+
+class List(Call):
+    """List the remembered keys, without their values. For more, pass `next` as `after`."""
+
+    prefix: str = ""
+    after: str = ""
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 200
+
+
+class Explain(Call):
+    """Say where a key's value came from, and why it is or is not released."""
+
+    key: str
+
+
+class Checkpoint(Call):
+    """Save how far you are, so that an interrupted task can go on. Set `done` when it is over."""
+
+    value: Value = None
+    done: bool = False
+
+
+class Resume(Call):
+    """Get the last checkpoint of an interrupted task, if there is one. Call this first."""
+
+
+CALLS = {kind.__name__.lower(): kind for kind in Call.__subclasses__()}
+
+
+class Session:
+    """Give at most one of `run` and `series`. Make one call at a time."""
+
+    def __init__(
+        self, engine: Engine, caller: AgentContext, run: str | None, series: str | None
+    ) -> None:
+        self._engine, self._memory = engine, engine.memory
+        self._named, self._series = run, None if run else series or "mcp"
+        check_name(run or self._series, "run id or series")
+        self._caller = AgentContext(caller.agent, caller.session or run or "")
+        self._given: dict[Pin, None] = {}
+        self._generations: dict[str, int] = {}
+        self._run: Run | None = None
+        self._recalled = False
+        job = [os.environ.get(name) for name in ("GITHUB_REPOSITORY", "GITHUB_RUN_ID")]
+        self._source = f"github-run:{job[0]}/{job[1]}" if all(job) else f"mcp:{run or _random()}"
+
+    def call(self, call: Call) -> dict[str, Any]:
+        self._recall()
+        result: dict[str, Any] = getattr(self, f"_{type(call).__name__.lower()}")(call)
+        return result
+
+    def close(self) -> None:
+        self._leave(finish=False)
+
+    def _save(self, call: Save) -> dict[str, Any]:
+        parents = [GovernedState(k, None, StateMetadata("", n)) for k, n in self._given]
+        expected = self._expected(call.key, call.if_generation)
+        try:
+            state = self._memory.put(
+                call.key,
+                call.value,
+                source=_allowed(call.source or self._source),
+                ttl=call.ttl or None,
+                tags=call.tags,
+                derived_from=parents,
+                if_generation=expected,
+                context=self._caller,
+            )
+        except StateConflictError as error:
+            raise StateConflictError(f"{error} The tool `load` reads it.") from error
+        generation = self._generations[call.key] = state.metadata.generation_id
+        return {"key": call.key, "generation": generation, "source": state.metadata.source_id}
+
+    def _load(self, call: Load) -> dict[str, Any]:
+        key, gate = check_name(call.key, "key"), self._engine.gate
+        gate.catch_up()
+        with gate.main.lock:
+            seen = gate.index.current(key)
+        try:
+            state = self._memory.release_state_for_use(key, self._caller)
+        except StateNotFoundError:
+            self._generations[key] = 0
+            return {"key": key, "found": False}
+        except (StateExpiredError, StateSourceInvalidError):
+            # It has been told that the value is void, and so may replace that one.
+            self._generations[key] = seen.generation if seen else 0
+            raise
+        about = state.metadata
+        self._generations[key] = about.generation_id
+        if about.generation_id:  # A policy's default has none.
+            self._give((key, about.generation_id))
+        found = {"key": key, "found": True, "value": state.value, "stale": about.is_stale}
+        return found | {"generation": about.generation_id, "source": about.source_id}
+
+    def _delete(self, call: Delete) -> dict[str, Any]:
+        expected = self._expected(call.key, call.if_generation)
+        self._memory.delete(call.key, if_generation=expected, context=self._caller)
+        self._generations[call.key] = 0
+        return {"key": call.key, "deleted": True}
+
+    def _list(self, call: List) -> dict[str, Any]:
+        for text in filter(None, (call.prefix, call.after)):
+            check_name(text, "key")
+        findings = Survey(self._engine.gate, self._caller).findings(call.prefix, after=call.after)
+        page = list(islice((f for f in findings if f.status != "denied"), call.limit + 1))
+        more = {"next": page[call.limit - 1].key} if page[call.limit :] else {}
+        return {"keys": [_described(finding) for finding in page[: call.limit]], **more}
+
+    def _explain(self, call: Explain) -> dict[str, Any]:
+        found = self._memory.explain(call.key, self._caller)
+        if found.fact.status == "denied":
+            raise StateAccessDeniedError(found.fact.reason)
+        lineage = [_described(parent) for parent in found.lineage if parent.status != "denied"]
+        return {**_described(found.fact), "rule": found.rule, "derived_from": lineage}
+
+    def _checkpoint(self, call: Checkpoint) -> dict[str, Any]:
+        run = self._open()
+        steps = run._steps
+        for pin in self._given:
+            steps.reliance.given.setdefault(pin, "")
+        # A run numbers its checkpoints by replay. A client is not replayed: its next one is new.
+        run._checkpoints.skip_to_newest()
+        run.checkpoint(call.value, critical=True)
+        if call.done:
+            self._leave(finish=True)
+        return {"run": run.id, "done": call.done}
+
+    def _resume(self, call: Resume) -> dict[str, Any]:
+        engine = self._engine
+        engine.gate.catch_up()
+        name = self._run.id if self._run else engine.runs.name_for(self._named, self._series)
+        with engine.main.lock:
+            known = engine.main.fold.run(name)
+        if not known or not engine.runs.read(name).fold.checkpoints:
+            return {"resumed": False}
+        run = self._open()
+        try:
+            value = run.restore()
+        except RunPausedError as pause:
+            if self._series:  # Or it would stand in the way of every later job.
+                self._leave(finish=True)
+            raise StateSourceInvalidError(f"{pause.message} Start the task afresh.") from pause
+        self._given.update(dict.fromkeys(run._steps.reliance.given))
+        return {"resumed": True, "run": run.id, "value": value}
+
+    def _expected(self, key: str, asked: int | None) -> int:
+        return self._generations.get(key, 0) if asked is None else asked
+
+    def _give(self, pin: Pin) -> None:
+        """A named run records it first, so that restarting the server sheds no lineage."""
+        if self._named and pin not in self._given:
+            run = self._open()
+            steps = run._steps
+            run.step(f"load {_random()}", lambda: steps.frame().rely([pin], ""), critical=True)
+        self._given[pin] = None
+
+    def _recall(self) -> None:
+        if self._named and not self._recalled:
+            try:
+                results = self._engine.runs.read(self._named).fold.results.values()
+                self._given.update((pin, None) for r in results for pin in r.payload.relied)
+            except StateNotFoundError:
+                pass
+            self._recalled = True
+
+    def _open(self) -> Run:
+        if not self._run:
+            opening = Opening(name=self._named, series=self._series, finish=False, lineage="run")
+            run = Run(self._engine.runs, opening)
+            run._begin()  # Not `with`: the calls come on many threads, outside any one scope.
+            self._run = run
+        return self._run
+
+    def _leave(self, *, finish: bool) -> None:
+        if run := self._run:
+            self._run, run._opening.finish = None, finish
+            run._end(None)
+
+
+def _allowed(source: str) -> str:
+    """A live source is asked by this process now, and by every reader later."""
+    scheme, colon, rest = check_name(source, "source").partition(":")
+    if colon and scheme.lower() == "etag":
+        raise StateAccessDeniedError("An etag: source cannot be set through MCP.")
+    if colon and scheme.lower() == "file":
+        workspace = Path.cwd().resolve()
+        if not Path(os.path.realpath(rest)).is_relative_to(workspace):
+            raise StateAccessDeniedError(f"The source {source!r} is outside the workspace.")
+    return source
+
+
+def _described(finding: Finding) -> dict[str, Any]:
+    names = ("key", "generation", "status", "reason", "source", "created_at", "expires_at", "tags")
+    return {name: value for name in names if (value := getattr(finding, name))}
+
+
+def _random() -> str:
+    return os.urandom(6).hex()
