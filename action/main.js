@@ -1,0 +1,19 @@
+// GitHub gives the artifact token to actions and not to `run:` steps. That is all this file is for.
+const { spawn } = require("node:child_process");
+const { join } = require("node:path");
+
+function start(phase) {
+  const usual = process.platform === "win32" ? "python" : "python3";
+  const python = process.env.INPUT_PYTHON?.trim() || usual;
+  const child = spawn(python, ["-I", join(__dirname, "bootstrap.py"), phase], { stdio: "inherit" });
+  // A cancelled job signals only this process.
+  for (const signal of ["SIGINT", "SIGTERM"]) process.on(signal, () => child.kill(signal));
+  child.on("error", (error) => {
+    console.log(`::error::Cannot start Python (${error.code}). Add actions/setup-python first.`);
+    process.exit(1);
+  });
+  child.on("exit", (status) => process.exit(status ?? 1));
+}
+
+if (require.main === module) start("main");
+module.exports = start;

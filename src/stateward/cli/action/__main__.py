@@ -1,0 +1,32 @@
+import sys
+from importlib import import_module
+
+from stateward.cli.action.job import Job
+from stateward.errors import StatewardError
+from stateward.github import runtime
+from stateward.redact import redact
+
+_MODES = {"run": "work", "apply": "apply", "gh-aw": "serve", "install": "install"}
+
+
+def main(phase: str) -> int:
+    try:
+        job = Job.from_environment()
+    except StatewardError as error:
+        return _report(error) if phase == "main" else 0
+    mode = import_module(f"{__package__}.{_MODES[job.inputs.mode]}")
+    try:
+        return int(mode.main(job) if phase == "main" else mode.post(job))
+    except StatewardError as error:
+        return _report(error)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _report(error: StatewardError) -> int:
+    runtime.annotate("error", redact(str(error)), title="Stateward")
+    return error.exit_status
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

@@ -1,0 +1,120 @@
+"""Starts the workflow again for a run that paused only because its job had to end.
+
+The cap counts workflow runs dispatched in a row. The count is in the store, where only a trusted
+job can write, and it follows the chain even if an agent renames its run at every link.
+"""
+
+import os
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+
+from stateward._engine import Engine
+from stateward.cli.action.job import Job
+from stateward.cli.action.report import CONTINUED
+from stateward.cli.output import say
+from stateward.errors import InvalidInputError, StateAccessDeniedError, StateNotFoundError
+from stateward.github import runtime
+from stateward.github.client import GitHubClient
+from stateward.log.backend import stream_name
+from stateward.log.entries import Entries
+from stateward.log.records import Event, Forget, Record
+from stateward.log.values import dumps
+from stateward.memory.index import RunRow
+from stateward.stores.artifact.scope import workflow_file
+
+_TRIGGER = "on: {workflow_dispatch: {inputs: {run-id: {required: false}}}}"
+
+
+class _Link(Struct):
+    count: int
+    by: str
+    """The workflow run that dispatches it."""
+    sent: bool = False
+
+
+def continue_paused(job: Job, engine: Engine, rows: list[RunRow]) -> None:
+    """`rows` are the runs that this workflow run changed."""
+    paused = [r for r in rows if r.state.status == "paused" and r.state.reason in CONTINUED]
+    dispatched = os.environ.get("GITHUB_EVENT_NAME") == "workflow_dispatch"
+    if not job.inputs.max_continuations or not (paused or dispatched):
+        return
+    place = os.environ.get("GITHUB_WORKFLOW_REF") or os.environ.get("GITHUB_WORKFLOW", "")
+    name = stream_name("data/continuations", place, readable=not engine.log.sealed)
+    stream = engine.log.stream(name, Entries())
+    stream.refresh()
+    links = {
+        key: msgspec.json.decode(record.payload.data, type=_Link)
+        for key, record in stream.fold.entries.items()
+    }
+
+    def note(key: str, link: _Link) -> None:
+        event = Event("continuation", dumps(msgspec.to_builtins(link)))
+        stream.append(lambda: [Record(event, step=key)])
+
+    def forget(keys: list[str]) -> None:
+        if known := tuple(key for key in keys if key in links):
+            stream.append(lambda: [Record(Forget("ended", known))])
+
+    forget([row.name for row in rows if row not in paused])
+    if not paused:
+        return
+    row = paused[0]
+    link = links.get(row.name)
+    if not (link and link.by == job.number):
+        counts = [link.count] if link else [other.count for other in links.values()]
+        link = _Link(max(counts, default=0) + 1 if dispatched else 1, job.number)
+    if link.sent:
+        return say(f"The continuation of {row.name!r} was dispatched before.")
+    if link.count > job.inputs.max_continuations:
+        forget([row.name])
+        return runtime.warn(
+            f"The run {row.name!r} stays paused after {link.count - 1} continuations. Start the "
+            "workflow again, or raise `max-continuations`."
+        )
+    note(row.name, link)
+    if _dispatch(job, row):
+        note(row.name, _Link(link.count, link.by, sent=True))
+        say(f"Dispatched continuation {link.count} of the run {row.name!r}.")
+    for other in paused[1:]:
+        if _inputs(job, other) != _inputs(job, row):
+            runtime.warn(f"The run {other.name!r} stays paused: a job continues only one run.")
+
+
+def _inputs(job: Job, row: RunRow) -> dict[str, str]:
+    """None are needed where the workflow itself names the work."""
+    if row.state.series or row.name == job.inputs.run_id != job.continued:
+        return {}
+    # Each job of a matrix adds its own name to the default.
+    return {"run-id": job.default_run if row.name.startswith(f"{job.default_run}-") else row.name}
+
+
+def _dispatch(job: Job, row: RunRow) -> bool:
+    get = os.environ.get
+    # A pull request's own branch would run its version of the workflow, with the secrets.
+    body: dict[str, Any] = {"ref": get("GITHUB_BASE_REF") or get("GITHUB_REF_NAME", "")}
+    inputs = _inputs(job, row)
+    if get("GITHUB_EVENT_NAME") == "workflow_dispatch":
+        given = runtime.event().get("inputs") or {}
+        spelled = {
+            k: v if isinstance(v, str) else msgspec.json.encode(v).decode()
+            for k, v in given.items()
+        }
+        inputs = spelled | inputs
+    if inputs:
+        body["inputs"] = inputs
+    try:
+        with GitHubClient.from_environment() as client:
+            actions = f"/repos/{client.repository}/actions"
+            file = get("GITHUB_WORKFLOW_REF", "").partition("@")[0].rpartition("/")[2]
+            file = file or workflow_file(client.get(f"{actions}/runs/{job.number}"))
+            client.post(f"{actions}/workflows/{quote(file, safe='')}/dispatches", body)
+        return True
+    except StateAccessDeniedError as error:
+        problem = f"{error} Add `actions: write` under this job's `permissions:`."
+    except (InvalidInputError, StateNotFoundError) as error:
+        problem = f"{error} The workflow needs the trigger `{_TRIGGER}`."
+    runtime.warn(f"The run {row.name!r} stays paused: it cannot be continued. {problem}")
+    return False

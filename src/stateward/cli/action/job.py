@@ -1,0 +1,116 @@
+"""The step's inputs, and what follows from them in every mode."""
+
+import hashlib
+import os
+import re
+import sysconfig
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from msgspec import Meta
+
+from stateward import config
+from stateward._engine import Engine
+from stateward.clock import seconds
+from stateward.errors import InvalidInputError
+from stateward.github import runtime
+
+
+class Inputs(config.Section, frozen=True):
+    mode: Literal["run", "apply", "gh-aw", "install"] = "run"
+    run: str = ""
+    series: str = ""
+    run_id: str = ""
+    name: str = ""
+    deadline: str = ""
+    read_only: bool | None = None
+    store: str = ""
+    max_continuations: Annotated[int, Meta(ge=0)] = 10
+    kinds: str = ""
+    cache_state: bool = False
+    working_directory: str = ""
+    token: str = ""
+
+
+class Job:
+    """Making one sets up this process's environment, which the command inherits."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        if inputs.series and inputs.run_id:
+            raise InvalidInputError("Give the action either `series` or `run-id`, not both.")
+        seconds(inputs.deadline or 0, "deadline")
+        try:
+            os.chdir(inputs.working_directory or ".")
+        except OSError as error:
+            raise InvalidInputError(
+                f"working-directory: cannot enter {error.filename}: {error.strerror}."
+            ) from error
+        self.inputs = inputs
+        self.number = os.environ.get("GITHUB_RUN_ID", "")
+        self.folder = Path(os.environ.get("RUNNER_TEMP") or config.cache_folder(), "stateward")
+        self.folder.mkdir(0o700, exist_ok=True)
+        if inputs.token and not os.environ.get("GITHUB_TOKEN"):
+            os.environ["GITHUB_TOKEN"] = inputs.token
+        os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+
+    @cached_property
+    def store(self) -> str:
+        return self.inputs.store or _store()
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        given = {
+            name: os.environ.get(f"INPUT_{name.upper().replace('_', '-')}", "").strip()
+            for name in Inputs.__struct_fields__
+        }
+        return cls(config.section({k: v for k, v in given.items() if v}, Inputs, "The inputs"))
+
+    @property
+    def read_only(self) -> bool:
+        """Every job of a run can write its artifacts, so proposing to that store guards nothing."""
+        asked = self.inputs.read_only
+        return not self.store.lower().startswith("artifact:") if asked is None else asked
+
+    @property
+    def continued(self) -> str:
+        """The run that the dispatch of this workflow run names."""
+        given = runtime.event().get("inputs")
+        named = given.get("run-id") if isinstance(given, dict) else None
+        return str(named or "").strip()
+
+    @property
+    def default_run(self) -> str:
+        return self.continued or f"gh-{self.number}"
+
+    @property
+    def label(self) -> str:
+        """Names the journal and the cache entry of this line of work, legally."""
+        inputs = self.inputs
+        text = "-".join(filter(None, (inputs.series or inputs.run_id, inputs.name))) or "default"
+        legal = re.sub(r"[^a-z0-9_-]+", "_", text.lower())[:36]
+        return (
+            legal if legal == text else f"{legal}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+        )
+
+    def environment(self) -> dict[str, str]:
+        """For what the step starts. The runtime token would let it write artifacts and caches."""
+        withheld = ["INPUT_", "STATEWARD_RUN", "STATEWARD_SERIES", "STATEWARD_PROPOSALS"]
+        if not self.store.lower().startswith("artifact:"):
+            withheld += ["ACTIONS_RUNTIME_", "ACTIONS_RESULTS_", "ACTIONS_CACHE_"]
+        kept = {k: v for k, v in os.environ.items() if not k.startswith(tuple(withheld))}
+        return kept | {"STATEWARD_STORE": self.store}
+
+    def open(self, proposals: Path | str = "") -> Engine:
+        return Engine(self.store, proposals=proposals)
+
+
+def _store() -> str:
+    """The usual default, a file, would vanish with the runner."""
+    settings = config.load()
+    chosen = settings.state_persistence
+    named = chosen.engine or chosen.external or os.environ.get("STATEWARD_STORE", "").strip()
+    if named and (url := settings.store_url()) != "git+origin":
+        return url
+    server = os.environ.get("GITHUB_SERVER_URL") or "https://github.com"
+    return f"git+{server.rstrip('/')}/{os.environ.get('GITHUB_REPOSITORY', '')}"

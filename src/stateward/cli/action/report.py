@@ -1,0 +1,84 @@
+"""What a step shows: its outputs, its annotations and its summary."""
+
+import os
+
+from stateward._engine import Engine
+from stateward.cli.action.job import Job
+from stateward.github import runtime
+from stateward.memory.index import RunRow
+from stateward.proposals.apply import Report
+from stateward.redact import redact
+
+CONTINUED = ("deadline", "proposed")
+"""The pauses that need nothing but another job."""
+
+
+def set_outputs(engine: Engine, name: str, row: RunRow | None, resumed: bool) -> None:
+    paused = bool(row and row.state.status == "paused")
+    runtime.set_output("run-id", row.name if row else name)
+    runtime.set_output("resumed", resumed)
+    runtime.set_output("paused", paused)
+    runtime.set_output("reason", row.state.reason if row and paused else "")
+    runtime.set_output("head", str(engine.main.head()))
+
+
+def announce_store(job: Job, engine: Engine) -> None:
+    engine.gate.catch_up()
+    if not engine.main.head().position:
+        runtime.annotate("notice", "The store is empty.", title="Stateward")
+    hosted = os.environ.get("RUNNER_ENVIRONMENT") == "github-hosted"
+    if hosted and job.store.lower().startswith("sqlite:"):
+        runtime.warn("The store is a file, which is lost with this runner. Use `engine: git`.")
+
+
+def announce_pause(row: RunRow) -> None:
+    state = row.state
+    if state.reason in CONTINUED:
+        runtime.annotate("notice", redact(state.message), title="Paused")
+    else:
+        runtime.annotate("warning", redact(f"{state.message}\n{state.remedy}"), title="Paused")
+
+
+def of_run(engine: Engine, row: RunRow) -> str:
+    state = row.state
+    status = f"{state.status} ({state.reason})" if state.reason else state.status
+    cells = (row.name, status, str(state.steps), str(state.epoch), str(engine.main.head()))
+    lines = [
+        "### Stateward",
+        "",
+        "| Run | Status | Steps | Attempt | Store's head |",
+        "|---|---|---|---|---|",
+        f"| {' | '.join(map(runtime.cell, cells))} |",
+    ]
+    # Anyone who can read the repository can read a summary.
+    if state.message and not engine.log.sealed:
+        advice = f"{state.message}\n{state.remedy}".splitlines()
+        lines += ["", *(f"    {line}" for line in advice)]
+    return redact("\n".join(lines)) + "\n"
+
+
+def of_application(engine: Engine, name: str, outcome: Report, staged: bool) -> str:
+    file = runtime.code(os.path.basename(name))
+    counts = (
+        len(outcome.facts),
+        sum(run.records for run in outcome.runs),
+        sum(len(run.effects) for run in outcome.runs),
+        len(outcome.refused),
+    )
+    lines = [
+        f"### Stateward: {'staged' if staged else 'applied'} {file}",
+        "",
+        "| Facts | Records of runs | Effects | Refusals | Store's head |",
+        "|---|---|---|---|---|",
+        f"| {' | '.join(map(str, counts))} | {runtime.cell(outcome.head)} |",
+        "",
+    ]
+    if not engine.log.sealed:
+        lines += [f"- Refused: {runtime.code(why)}" for why in outcome.refused]
+        lines += [f"- Warning: {runtime.code(warning)}" for warning in outcome.warnings]
+        lines += [f"- Fact {runtime.code(key)}" for key in dict.fromkeys(outcome.facts)]
+    return redact("\n".join(lines)) + "\n"
+
+
+def of_no_run(engine: Engine) -> str:
+    return f"### Stateward\n\nNo run was opened. The store's head is `{engine.main.head()}`.\n"

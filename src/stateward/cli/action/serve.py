@@ -1,0 +1,82 @@
+"""`mode: gh-aw`: serves memory for the rest of the agent's job, then checks that none was lost."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from stateward.cli.action.job import Job
+from stateward.cli.action.report import announce_store
+from stateward.cli.output import say
+from stateward.documents import read_bytes
+from stateward.errors import InvalidInputError, StatewardError
+from stateward.integrations.gh_aw import outputs
+from stateward.log.journal import MAX_BYTES
+
+# The component has this port. gh-aw's gateway calls from a container, so loopback will not do.
+_ADDRESS = ("--host", "0.0.0.0", "--port", "8765")
+_START_WAIT = 120
+
+
+def main(job: Job) -> int:
+    if not os.environ.get("STATEWARD_MCP_TOKEN", "").strip():
+        raise InvalidInputError(
+            "The secret STATEWARD_MCP_TOKEN is not set. Run: "
+            "openssl rand -hex 32 | gh secret set STATEWARD_MCP_TOKEN"
+        )
+    journal, log = job.folder / "gh-aw.jsonl", job.folder / "gh-aw.log"
+    with job.open(journal) as engine:
+        announce_store(job, engine)
+    usual = job.folder.parent / "gh-aw" / "safeoutputs" / "outputs.jsonl"
+    safe_outputs = Path(os.environ.get("GH_AW_SAFE_OUTPUTS") or usual)
+    safe_outputs.parent.mkdir(parents=True, exist_ok=True)
+    environment = job.environment() | {
+        "STATEWARD_PROPOSALS": str(journal),
+        "GH_AW_SAFE_OUTPUTS": str(safe_outputs),
+    }
+    series = job.inputs.series or os.environ.get("GITHUB_WORKFLOW") or "mcp"
+    with log.open("wb") as output:
+        server = subprocess.Popen(
+            [sys.executable, "-I", "-m", "stateward", "mcp", f"--series={series}", *_ADDRESS],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    limit = time.monotonic() + _START_WAIT
+    while "Serving MCP" not in (said := log.read_text(errors="replace")):
+        if server.poll() is not None or time.monotonic() > limit:
+            server.kill()
+            raise StatewardError(f"The MCP server did not start. {log.read_text(errors='replace')}")
+        time.sleep(0.05)
+    (job.folder / "gh-aw.pid").write_text(str(server.pid))
+    say(said.strip())
+    return 0
+
+
+def post(job: Job) -> int:
+    """Only this job knows how much was saved, and with nothing collected no apply job runs."""
+    if not (started := job.folder / "gh-aw.pid").exists():
+        return 0
+    with suppress(ProcessLookupError):
+        os.kill(int(started.read_text()), signal.SIGTERM)
+    say((job.folder / "gh-aw.log").read_text(errors="replace").strip())
+    journal = job.folder / "gh-aw.jsonl"
+    if not (saved := journal.read_bytes().count(b"\n") if journal.exists() else 0):
+        say("The agent saved nothing.")
+        return 0
+    path = os.environ.get("GH_AW_AGENT_OUTPUT") or "/tmp/gh-aw/agent_output.json"
+    found = outputs.Collected()
+    if os.path.exists(path):
+        found = outputs.collect(read_bytes(path, MAX_BYTES), path)
+    if found.saved < saved:
+        raise StatewardError(
+            f"The agent saved {saved:,} records, but gh-aw collected {found.saved:,}, and only "
+            f"those can be applied. {' '.join(found.lost[:3])}"
+        )
+    say(f"gh-aw collected all {saved:,} saved records.")
+    return 0

@@ -1,0 +1,56 @@
+"""Runs the user's command so that a cancellation reaches all of it.
+
+The runner signals only the step's first process, and bash passes no signal on. So the command
+gets a process group of its own, and the group is signalled.
+"""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from stateward.errors import InvalidInputError
+
+# After SIGTERM the runner waits 2.5 s, and the last upload needs some of that.
+_GRACE = 1.5
+
+
+def run(command: str, environment: Mapping[str, str]) -> int:
+    if not (bash := shutil.which("bash")):
+        raise InvalidInputError("The input `run` needs bash, which this runner does not have.")
+    script = command.replace("\r\n", "\n")
+    child = subprocess.Popen(
+        [bash, "--noprofile", "--norc", "-eo", "pipefail", "-c", script],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    received = []
+
+    def forward(number: int, frame: Any) -> None:
+        received.append(number)
+        _signal(child, number)
+
+    # These stay in place afterwards, so that a late signal cannot cut short the last upload.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, forward)
+    status = child.wait()
+    # bash can die of the signal while what it started is still saving.
+    limit = time.monotonic() + _GRACE
+    while received and time.monotonic() < limit and _signal(child, 0):
+        time.sleep(0.02)
+    return status if status >= 0 else 128 - status
+
+
+def _signal(child: subprocess.Popen[bytes], number: int) -> bool:
+    """Returns whether any of the command was left."""
+    with suppress(OSError):
+        if hasattr(os, "killpg"):
+            os.killpg(child.pid, number)
+            return True
+        child.terminate()
+    return False

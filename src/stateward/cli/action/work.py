@@ -1,0 +1,108 @@
+"""`mode: run`: restore, run the command, save."""
+
+import os
+import time
+from contextlib import nullcontext
+
+from stateward._engine import Engine
+from stateward.cli.action import hot, report, shell
+from stateward.cli.action.job import Job
+from stateward.cli.action.warm import Warm
+from stateward.cli.output import say
+from stateward.clock import as_datetime, seconds
+from stateward.errors import InvalidInputError, RunPausedError
+from stateward.github import results, runtime
+from stateward.memory.index import RunRow
+from stateward.runs.manager import Opening
+from stateward.runs.run import Run
+
+_RECENT = 100
+
+
+def main(job: Job) -> int:
+    began = time.time()
+    if not job.inputs.run:
+        raise InvalidInputError("The action needs the input `run`: the command to run.")
+    if job.inputs.cache_state:
+        hot.restore(job)
+    warm = Warm(job) if job.read_only else None
+    if warm:
+        warm.restore()
+    proposals = warm.path if warm else ""
+    with job.open(proposals) as engine:
+        name, variables = _plan(job, engine, bool(warm and warm.from_this_run))
+    if warm:
+        variables |= {"STATEWARD_PROPOSALS": str(warm.path), "STATEWARD_UPLOADS": str(warm.waiting)}
+    if limit := job.inputs.deadline:
+        variables["STATEWARD_DEADLINE"] = as_datetime(began + seconds(limit)).isoformat()
+    runtime.set_output("run-id", name)  # A command that is killed leaves no later chance.
+
+    with warm.mirrored() if warm else nullcontext():
+        status = shell.run(job.inputs.run, job.environment() | variables)
+        with job.open(proposals) as engine:
+            row = _worked_on(job, engine, name, began)
+            if row and row.name == name and row.state.status == "running" and not status:
+                status = _finish(engine, name)
+                row = _worked_on(job, engine, name, began)
+            paused = bool(row and row.state.status == "paused")
+            report.set_outputs(engine, name, row, bool(row and row.state.started < began))
+            runtime.add_summary(report.of_run(engine, row) if row else report.of_no_run(engine))
+    if row and paused and status == RunPausedError.exit_status:
+        report.announce_pause(row)
+        return 0
+    return status
+
+
+def post(job: Job) -> int:
+    """Runs also when the main step was killed. What that step saved is not saved twice."""
+    if job.read_only and results.available():
+        Warm(job).save()
+    if job.inputs.cache_state:
+        hot.save(job)
+    return 0
+
+
+def _plan(job: Job, engine: Engine, own_journal: bool) -> tuple[str, dict[str, str]]:
+    """The run that the command is expected to work on, and how it is told."""
+    inputs = job.inputs
+    report.announce_store(job, engine)
+    if not inputs.series:
+        name = inputs.run_id or "-".join(filter(None, (job.default_run, inputs.name)))
+        variables = {"STATEWARD_RUN": name}
+    elif name := _run_of_earlier_attempt(job, engine, own_journal):
+        variables = {"STATEWARD_RUN": name}
+    else:
+        name = engine.runs.name_for(None, inputs.series)
+        variables = {"STATEWARD_SERIES": inputs.series}
+    with engine.main.lock:
+        row = engine.main.fold.run(name)
+    say(f"The run {name!r} is {row.state.status}." if row else f"The run {name!r} is new.")
+    return name, variables
+
+
+def _run_of_earlier_attempt(job: Job, engine: Engine, own_journal: bool) -> str:
+    """A re-run replays the run that it finished before, where the series would begin another."""
+    if os.environ.get("GITHUB_RUN_ATTEMPT", "1") == "1":
+        return ""
+    ours = (job.number, "") if own_journal else (job.number,)
+    rows = engine.runs.rows(series=job.inputs.series, status="finished", limit=_RECENT)
+    return next((row.name for row in rows if row.actor.run in ours and not row.state.thinned), "")
+
+
+def _worked_on(job: Job, engine: Engine, name: str, began: float) -> RunRow | None:
+    """The command may have named a run of its own. A proposed row has no actor yet."""
+    rows = engine.runs.rows(limit=_RECENT)
+    ours = [row for row in rows if row.updated >= began and row.actor.run in (job.number, "")]
+    if ours and all(row.name != name for row in ours):
+        return ours[0]
+    with engine.main.lock:
+        return engine.main.fold.run(name)
+
+
+def _finish(engine: Engine, name: str) -> int:
+    """No single `stateward step` knows that it was the last. The command's success says so."""
+    try:
+        with Run(engine.runs, Opening(name=name, join=True)):
+            return 0
+    except RunPausedError as pause:
+        return pause.exit_status

@@ -1,0 +1,1 @@
+from support.act import act, private_network  # noqa: F401
