@@ -6,6 +6,7 @@ every load. Two that save in the same moment, or in overlapping runs, can fork t
 next to see both refuses it.
 """
 
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -247,6 +248,7 @@ class ArtifactStore:
                 f"The artifact store holds at most {_MAX_BYTES // 10**6} MB, since each job "
                 "uploads all of it. Run `stateward gc`, or `stateward copy` it to another store."
             )
+        self._opening_until = -math.inf
         self._note(unsure=True)
         self._shelf.write(run, stamp[1], state.ancestry, state.log)
         self._adopt(state)
