@@ -35,6 +35,10 @@ class Persistence(Section, frozen=True):
     resume_from: str = ""
     archive: str = ""
 
+    def __post_init__(self) -> None:
+        for name in list(self.external):
+            self.external[name.lower()] = self.external.pop(name)
+
 
 class StateSettings(Section, frozen=True):
     retention_steps: int = 5

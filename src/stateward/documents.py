@@ -12,6 +12,7 @@ from stateward.errors import InvalidInputError
 T = TypeVar("T")
 
 MAX_YAML_BYTES = 1_000_000
+_MAX_NESTING = 100
 _MAX_NODES = 200_000  # Aliases let a small file stand for a huge one.
 
 
@@ -54,6 +55,11 @@ def parse_yaml(data: bytes | str, where: str, *, expand: bool = False) -> Any:
     import yaml
 
     class Loader(yaml.SafeLoader):
+        def fetch_flow_collection_start(self, token: Any) -> None:
+            if self.flow_level >= _MAX_NESTING:  # The scanner's cost is the square of this.
+                raise RecursionError
+            super().fetch_flow_collection_start(token)  # type: ignore[no-untyped-call]
+
         def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
             node = super().compose_mapping_node(anchor)
             seen = set()

@@ -3,9 +3,12 @@ from pathlib import Path
 
 import pytest
 from support.cli import cli, cli_json
+from support.settings import configure
 
 import stateward
 from stateward import RunPausedError, StateAccessDeniedError
+from stateward.proposals.apply import Application
+from stateward.proposals.checks import Rules
 
 KINDS = """
 import dataclasses, pathlib, stateward
@@ -41,11 +44,6 @@ def posted():
 
 def commits():
     return cli_json("verify")["commits"]
-
-
-def configure(text):
-    Path(".github").mkdir(exist_ok=True)
-    Path(".github/stateward.yml").write_text(text)
 
 
 def work(run, calls, notes=("hello",)):
@@ -112,7 +110,7 @@ def test_applying_twice_changes_nothing(key, monkeypatch):
     assert (commits(), posted()) == (before, ["hello"])
     calls = []
     with stateward.open() as state, state.run("r") as run:
-        run._runs.kinds.register(stateward.EffectKind("note", dict, None))
+        state.register_kind(stateward.EffectKind("note", dict, None))
         assert work(run, calls)[0].result == {"posted": "hello"}
         assert (calls, run.restore()) == ([], {"turn": 2})
 
@@ -283,9 +281,6 @@ def test_a_file_with_anything_forged_is_refused_whole(line):
     with open("p.jsonl", "a") as file:
         file.write(line)
     with stateward.open() as state:
-        from stateward.proposals.apply import Application
-        from stateward.proposals.checks import Rules
-
         application = Application(state._engine.runs, Rules(), stateward.AgentContext())
         report = application.apply(Path("p.jsonl").read_bytes(), "p.jsonl")
         assert report.exit_status in (2, 5)

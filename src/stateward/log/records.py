@@ -9,7 +9,7 @@ import os
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from stateward.log.values import NULL
 
@@ -19,6 +19,10 @@ Pin = tuple[str, int]
 """A key and a generation: one version of a fact."""
 
 RunStatus = Literal["running", "paused", "failed", "finished", "abandoned"]
+
+
+def _null() -> Raw:
+    return NULL
 
 
 class Stored(Struct, frozen=True, omit_defaults=True):
@@ -102,7 +106,7 @@ class Event(Stored, frozen=True):
     """Something for the audit. An integration's own stream holds only these."""
 
     name: str
-    data: Raw = NULL
+    data: Raw = field(default_factory=_null)
 
 
 # Memory.
@@ -180,7 +184,7 @@ class Result(Stored, frozen=True):
     wrote: tuple[Pin, ...] = ()
     edits: tuple[tuple[str, str], ...] = ()
     """Sources that the step itself changed, with their new versions."""
-    usage: Raw = NULL
+    usage: Raw = field(default_factory=_null)
     settled_by: str = ""
     """`probe`, or the person who said that the effect was done."""
     erased: str = ""

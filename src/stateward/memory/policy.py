@@ -138,6 +138,11 @@ def parse(raw: Any) -> Policy:
         # What a rule spells out wins over its template, also where that is the default.
         own = {key.strip().lower().replace("-", "_") for key in written[number - 1]}  # type: ignore[index]
         base = templates.get(rule.template, DEFAULT)
+        for name in own & {"readers", "writers"}:
+            if getattr(rule, name) is None:  # It could mean everyone, or nobody.
+                raise InvalidInputError(
+                    f"policy: rule {number} has empty `{name}`. Write [] or '*'."
+                )
         rule = msgspec.structs.replace(base, **{name: getattr(rule, name) for name in own})
         if "name" not in own:
             covered = [*(rule.keys or ()), *(f"tag {tag}" for tag in rule.tags or ())]

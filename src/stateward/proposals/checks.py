@@ -23,6 +23,7 @@ from stateward.memory.validators import BUILT_IN
 from stateward.redact import storable
 
 _LATEST_TIME = 2**36
+_TRUSTED_RUNS = "sync:"  # Their state decides what is done to other repositories.
 _ENGINE_EVENTS = ("applied", "blocked", "proposals_refused", "resolved", "transfer")
 
 
@@ -65,6 +66,9 @@ def _record(entry: Entry, record: Record[Any]) -> Record[Any]:
     of_run = area == "runs" or isinstance(record.payload, kinds.RunState | kinds.Result)
     if of_run or record.run:
         check_name(record.run, "run id")
+    series = record.payload.series if isinstance(record.payload, kinds.RunState) else ""
+    if record.run.startswith(_TRUSTED_RUNS) or series.startswith(_TRUSTED_RUNS):
+        raise StateAccessDeniedError(f"Only a trusted job can add to the run {record.run!r}.")
     if len(check_name(record.salt, "salt")) > 64 or len(record.step) > 10_000:
         raise InvalidInputError("A proposed record's salt or step is too long.")
     payload = {MAIN: _of_main, "runs": _of_run, "data": _of_data}[area](record.payload)

@@ -1,0 +1,157 @@
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import click
+import pytest
+from support.cli import cli, cli_json, process
+from support.tools import npm_package
+
+from stateward.cli import root
+
+
+def commands(group=root, path=()):
+    yield path
+    if isinstance(group, click.Group):
+        context = click.Context(group)
+        for name in group.list_commands(context):
+            yield from commands(group.get_command(context, name), (*path, name))
+
+
+def test_every_help_has_an_example():
+    lacking = [path for path in commands() if "Example" not in cli(*path, "--help").stdout]
+    assert lacking == []
+
+
+def save(key, text, *options, **more):
+    return cli("state", "save", key, "--source", "s", *options, input=text, **more)
+
+
+@pytest.mark.parametrize(
+    "value", ["a\0b", "a\ud800b", 2**64, 1e22, {"b": 1.0, "a": [None]}, "中文"], ids=ascii
+)
+def test_json_comes_out_as_it_went_in(value):
+    save("k", json.dumps(value))
+    assert ascii(json.loads(cli("state", "load", "k").stdout)) == ascii(value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it(encoding):
+    Path("v.json").write_bytes('\r\n{"name":\r\n "é"}\r\n\r\n'.encode(encoding))
+    cli("state", "save", "k", "v.json", "--source", "s")
+    assert cli("state", "load", "k").stdout == '{"name": "é"}\n'
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "{", "NaN", "1e999", '{"a": 1, "a": 2}', "[" * 101 + "]" * 101, "[" * 10**6, b"\xff"],
+    ids=lambda t: ascii(t[:9]),
+)
+def test_bad_json_is_refused_and_the_old_value_stays(text):
+    save("k", "1")
+    assert save("k", text, status=2).stderr
+    assert cli("state", "load", "k").stdout == "1\n"
+
+
+def test_exit_statuses():
+    cli("state", "load", "k", status=3)
+    assert not Path(".stateward").exists()
+    assert (
+        cli_json("state", "save", "k", "--source", "s", "--if-generation", 0, input="1")[
+            "generation"
+        ]
+        == 1
+    )
+    save("k", "2", "--if-generation", 0, status=4)
+    save("brief", "1", "--ttl", "0s")
+    cli("state", "load", "brief", status=5)
+    cli("state", "delete", "absent", status=3)
+    cli("state", "save", "k", "absent.json", "--source", "s", status=2)
+    cli("state", "load", "k", "--store", "mysql://user:hunter2@host/db", status=2)
+    cli("state", "load", "k", "--at", "01/02/2026", status=2)
+    cli("source", "show", "absent", status=3)
+    cli("resolve", "absent", "--done", status=3)
+    cli("source", "revoke", "s")
+    assert cli("state", "load", "k", status=5).stdout == ""
+
+
+def test_no_report_shows_a_revoked_value():
+    save("k", '"the-value"')
+    save("k", '"the-value-2"')
+    cli("state", "save", "child", "--source", "t", "--derived-from", "k", input='"the-value-3"')
+    assert "+the-value-2" in cli("state", "diff", "k").stdout
+    assert [fact["key"] for fact in cli_json("source", "show", "s")["facts"]] == ["child", "k"]
+    cli("source", "revoke", "s")
+    cli("state", "diff", "k", status=5)
+    assert cli_json("state", "list") == []
+    for report in (
+        ["state", "list", "--all"],
+        ["state", "history", "k"],
+        ["state", "explain", "child"],
+        ["source", "show", "s"],
+    ):
+        for form in ((), ("--json",)):
+            text = cli(*report, *form).stdout
+            assert "invalid" in text and "the-value" not in text
+
+
+def test_stored_text_cannot_drive_a_terminal_or_a_runner():
+    key = "::error::x\n::add-mask::y\x1b[2J\x9b##[error]"
+    save(key, json.dumps(key))
+    for report in (["list"], ["list", "--json"], ["history", key], ["explain", key], ["load", key]):
+        text = cli("state", *report).stdout
+        assert not any(line.strip().startswith("::") for line in text.splitlines())
+        assert not any(active in text for active in ("\x1b", "\x9b", "##["))
+    assert json.loads(cli("state", "load", key).stdout) == key
+
+
+def test_deleting_an_issue_revokes_its_source():
+    examples = json.loads(
+        (npm_package("@octokit/webhooks-examples") / "api.github.com/index.json").read_text()
+    )
+    events = next(hook["examples"] for hook in examples if hook["name"] == "issues")
+    deleted = next(event for event in events if event["action"] == "deleted")
+    source = f"github-issue:{deleted['repository']['full_name']}#{deleted['issue']['number']}"
+    for event, status in ((events[0], 3), (deleted, 0)):
+        Path("event.json").write_text(json.dumps(event))
+        cli("source", "revoke", "--event", "event.json")
+        cli("source", "show", source, status=status)
+
+
+def test_a_failing_script_shows_its_own_traceback_and_the_printed_command_resumes_it():
+    Path("my flow.py").write_text(
+        "import os, sys\n"
+        "def main(run):\n"
+        "    run.step('once', print, 'ran once')\n"
+        "    run.step('then', lambda: open('needed').read())\n"
+        "    print(sys.argv[1:], run.args)\n"
+    )
+    first = ("run", "my flow.py", "--series", "a b", "--store", "sqlite:///s.db", "--", "-x", "y z")
+    failed = process(*first, status=1)
+    assert "FileNotFoundError" in failed.stderr and "steps.py" not in failed.stderr
+    Path("needed").touch()
+    resumed = process(*shlex.split(failed.stderr.splitlines()[-1])[1:])
+    assert resumed.stdout == "['-x', 'y z'] ['-x', 'y z']\n"
+
+
+@pytest.mark.parametrize("source", [None, "def main(", "x = 1"])
+def test_a_script_that_cannot_run_starts_no_run(source, monkeypatch):
+    for name in ("argv", "path"):
+        monkeypatch.setattr(sys, name, getattr(sys, name)[:])
+    if source:
+        Path("flow.py").write_text(source)
+    assert "flow.py" in cli("run", "flow.py", "--run", "r", status=2).stderr
+    assert cli_json("runs") == []
+
+
+def test_the_base_path_imports_no_driver_and_nothing_for_posix_only(monkeypatch):
+    Path("flow.py").write_text("def main(run):\n    run.effect('e', lambda idempotency_key: 1)")
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    imports = (
+        process("run", "flow.py", "--run", "r").stderr
+        + process("state", "load", "k", status=3).stderr
+    )
+    loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "msgspec" in loaded
+    assert not loaded & {"httpx", "cryptography", "yaml", "rich", "asyncio", "termios", "resource"}

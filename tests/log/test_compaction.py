@@ -1,0 +1,220 @@
+import itertools
+import os
+import shutil
+
+import pytest
+from support.cli import cli, cli_json
+from support.clock import FakeClock
+from support.faulty import Faulty
+from support.settings import configure, on_disk
+
+import stateward
+from stateward import RunPausedError, StateRefusedError, StateServiceUnavailableError
+from stateward.log.compaction import compact
+from stateward.memory.index import Index
+
+
+class Killed(BaseException):
+    pass
+
+
+def populate(state):
+    memory = state.memory
+    memory.put("parent", "old", source="first")
+    memory.put("child", 1, source="s", derived_from=["parent"])
+    memory.put("parent", "new", source="second")
+    memory.put("gone", 1, source="s")
+    memory.delete("gone")
+    memory.put("fallen", 1, source="revoked")
+    memory.revoke_source("revoked")
+    with state.run("r") as run:
+        for number in range(8):
+            run.step("n", int, number)
+            run.checkpoint(list(range(number)))
+        run.effect("e", lambda idempotency_key: 1)
+
+
+def check(store):
+    with stateward.open(store) as state:
+        memory = state.memory
+        assert {s.key: s.value for s in memory.list_states()} == {"child": 1, "parent": "new"}
+        assert [v.value for v in memory.history("parent")] == ["old", "new"]
+        assert memory.get_state("gone") is None
+        assert state.verify().streams == 3
+
+
+def test_a_cold_start_after_gc_has_lineage_generations_and_revocations():
+    store = Faulty()
+    with stateward.open(store) as state:
+        populate(state)
+        head = state.verify().head
+        state.gc()
+        state.gc()
+        state.verify([head])
+    check(store)
+    with stateward.open(store) as state:
+        assert state.memory.put("gone", 2, source="s", if_generation=0).metadata.generation_id == 2
+        with pytest.raises(stateward.StateSourceInvalidError):
+            state.memory.put("again", 1, source="revoked")
+        state.memory.revoke_source("first")
+        assert [s.key for s in state.memory.list_states()] == ["gone", "parent"]
+
+
+def test_gc_can_be_killed_at_any_call():
+    with stateward.open("sqlite:///start.db") as state:
+        populate(state)
+    for number in itertools.count(1):
+        shutil.copy("start.db", f"{number}.db")
+        store = Faulty(f"{number}.db")
+        store.fail_at(number, Killed(), lasting=True)
+        try:
+            stateward.open(store).gc()
+        except Killed:
+            store.heal()
+            check(store)
+            stateward.open(store).gc()
+        store.heal()
+        check(store)
+        assert len(store.list("blobs/")) <= 4
+        store.close()
+        if not store.failed:
+            break
+    assert number > 40
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_write_is_whole_or_absent_whichever_call_fails(lasting):
+    for number in itertools.count(1):
+        store = Faulty(f"{number}.db", max_commit_bytes=600)
+        store.fail_at(number, StateServiceUnavailableError("down"), lasting=lasting)
+        states = [
+            stateward.GovernedState(k, os.urandom(400), stateward.StateMetadata("s")) for k in "ab"
+        ]
+        try:
+            acknowledged = bool(stateward.open(store, clock=FakeClock()).memory.put_states(states))
+        except StateServiceUnavailableError:
+            acknowledged = False
+        store.heal()
+        with stateward.open(store) as state:
+            found = [s.metadata.generation_id for s in state.memory.list_states()]
+            state.verify()
+        assert acknowledged or lasting
+        assert found == [1, 1] or (found == [] and not acknowledged)
+        if not store.failed:
+            break
+    assert number > 10
+
+
+def test_writers_carry_on_during_compaction_and_a_stalled_one_reuses_no_position():
+    store, other = Faulty(), Faulty()
+    with (
+        stateward.open(store) as collector,
+        stateward.open(other) as writer,
+        stateward.open(other) as stalled,
+    ):
+        stalled.memory.put("k", 0, source="s")
+        numbers = itertools.count(1)
+
+        def write_meanwhile(method, stream, landed):
+            if method == "save" and stream.startswith("blobs/"):
+                writer.memory.put("k", next(numbers), source="s")
+
+        store.fault = write_meanwhile
+        collector.gc()
+        collector.gc()
+        last = next(numbers)
+        assert stalled.memory.put("k", last, source="s").metadata.generation_id == last + 1
+    with stateward.open(other) as state:
+        assert [v.value for v in state.memory.history("k")] == list(range(last + 1))
+
+
+def test_snapshots_that_leave_history_alone_still_give_all_of_it():
+    store = Faulty()
+    with stateward.open(store) as state:
+        for number in range(40):
+            state.memory.put(f"k{number % 3}", number, source="s")
+            compact(state._engine.log, "main", Index, rewrite=False)
+    assert len(store.list("blobs/")) <= 17
+    with stateward.open(store) as state:
+        assert [v.value for v in state.memory.history("k1")] == list(range(1, 40, 3))
+        assert state.verify().commits == 81
+
+
+def test_a_cold_start_reads_the_live_state_and_no_history():
+    store = Faulty()
+    with stateward.open(store) as state:
+        for number in range(600):
+            state.memory.put("k", number, source="s")
+    store.calls.clear()
+    with stateward.open(store) as state:
+        assert state.memory.get_state("k").value == 599
+        assert len(state._engine.main.fold.versions("k")) == 1
+    assert len(store.calls) <= 4
+
+
+def test_retention_thins_an_ended_run_and_then_refuses_its_id():
+    configure("state: {retention_steps: 3}")
+    with stateward.open() as state:
+        populate(state)
+        assert state.gc(older_than="1d").dropped_payloads == 0
+        state.gc()
+        fold = state._engine.runs.read("r").fold
+        assert (list(fold.results), sorted(fold.checkpoints)) == (["n#7", "n#8", "e#1"], [6, 7, 8])
+        with pytest.raises(StateRefusedError, match="never run again"):
+            state.run("r").__enter__()
+        with state.run("next", resume_from="run:r@6") as run:
+            assert run.restore() == list(range(5))
+
+
+def test_an_open_run_keeps_all_that_replay_needs_and_goes_on_after_gc():
+    calls = []
+
+    def work(run, count):
+        for number in range(count):
+            run.step("n", calls.append, number)
+            run.checkpoint(list(range(number)))
+            if number == 8:
+                cli("gc")
+
+    with stateward.open() as state:
+        with pytest.raises(RunPausedError), state.run("r") as run:
+            work(run, 10)
+            raise run.pause("a break")
+        cli("gc")
+        with state.run("r") as run:
+            work(run, 12)
+            assert run.restore() == list(range(11))
+    assert calls == list(range(12))
+
+
+def test_erasure_leaves_no_trace_and_the_chain_verifies():
+    configure("state: {compression: none}")
+
+    def work(run):
+        run.step("before", str, "harmless")
+        address = run.step("read", lambda: run.memory.release_state_for_use("address").value)
+        run.step("label", lambda: run.attach(address.encode()) and address.lower() + address)
+        run.effect("ship", lambda idempotency_key: address)
+        run.checkpoint([address])
+
+    with stateward.open() as state:
+        state.memory.put("address", "1 Secret Lane", source="s")
+        state.memory.put("address", "2 Secret Lane", source="s")
+        state.memory.put("zone", "north", source="s", derived_from=["address"])
+        with state.run("r") as run:
+            work(run)
+        with state.run("between-steps") as run:
+            run.step("copy", str, run.memory.get_state("address").value)
+            run.checkpoint("nothing")
+    head = cli_json("verify")["head"]
+    assert b"Secret Lane" in on_disk(".stateward")
+    cli("state", "erase", "address")
+    assert b"Secret Lane" not in on_disk(".stateward", os.environ["XDG_CACHE_HOME"])
+    cli("verify", "--head", head)
+    cli("state", "load", "address", status=3)
+    assert "erased" in cli("state", "load", "zone", status=5).stderr
+    with stateward.open() as state:
+        with pytest.raises(RunPausedError, match="'read#1' was erased"), state.run("r") as run:
+            assert run.restore() is None
+            work(run)
+        assert state.memory.put("address", "x", source="s").metadata.generation_id == 3

@@ -1,0 +1,132 @@
+import json
+import os
+import sqlite3
+from contextlib import closing
+
+import pytest
+from support.cli import cli, cli_json
+from support.settings import KEY, OTHER_KEY, configure, on_disk
+
+import stateward
+from stateward import EncryptionKeyError
+from stateward.log import commit
+
+SECRETS = (b"secret-key", b"secret-value", b"secret-step", b"secret-file")
+
+
+@pytest.fixture
+def use(monkeypatch):
+    configure("state: {compression: none}\nstate_persistence: {checkpoint_interval: 1h}")
+
+    def use(key, old=""):
+        monkeypatch.setenv("STATE_ENCRYPTION_KEY", key)
+        monkeypatch.setenv("STATE_ENCRYPTION_OLD_KEYS", old)
+
+    return use
+
+
+def work(check=lambda: None):
+    with stateward.open() as state, state.run("r") as run:
+        state.memory.put("secret-key", "secret-value", source="s")
+        ref = run.step("secret-step", run.attach, b"secret-file")
+        run.checkpoint("secret-value")
+        check()
+        return run.fetch(ref), run.restore(), state.memory.get_state("secret-key").value
+
+
+def leaked():
+    everything = on_disk(".stateward", os.environ["XDG_CACHE_HOME"])
+    return [secret for secret in SECRETS if secret in everything]
+
+
+def test_nothing_readable_reaches_the_store_or_the_cache(use):
+    use(KEY)
+    seen = []
+    assert work(lambda: seen.extend(leaked())) == (b"secret-file", "secret-value", "secret-value")
+    cli("gc")
+    assert seen == leaked() == []
+
+
+@pytest.mark.parametrize(("key", "why"), [("", "Set STATE_ENCRYPTION_KEY"), (OTHER_KEY, "another")])
+def test_a_missing_or_wrong_key_is_refused_and_nothing_is_written(use, key, why):
+    use(KEY)
+    work()
+    head = cli_json("verify")["head"]
+    use(key)
+    for command in (
+        ["state", "load", "secret-key"],
+        ["state", "save", "k", "--source", "s"],
+        ["runs"],
+        ["gc"],
+        ["verify"],
+    ):
+        assert why in cli(*command, input="1", status=5).stderr
+    use(KEY)
+    assert cli_json("verify")["head"] == head
+
+
+def test_rotation_keeps_old_data_readable_and_shuts_out_the_old_key(use):
+    use(KEY)
+    work()
+    use(OTHER_KEY, KEY)
+    with stateward.open() as running:
+        assert running.memory.get_state("secret-key").value == "secret-value"
+        cli("key", "rotate")
+        use(OTHER_KEY)
+        cli("state", "save", "new", "--source", "s", input="1")
+        assert running.memory.release_state_for_use("new").value == 1
+    assert work() == (b"secret-file", "secret-value", "secret-value")
+    cli("verify")
+    use(KEY)
+    cli("state", "load", "new", status=5)
+
+
+def test_a_plain_store_is_refused_until_it_is_sealed(use):
+    work()
+    assert leaked() == list(SECRETS)
+    plain = stateward.open()
+    plain.memory.put("early", 1, source="s")
+    use(KEY)
+    assert "stateward key seal" in cli("state", "load", "secret-key", status=5).stderr
+    cli("key", "seal")
+    with pytest.raises(EncryptionKeyError):
+        plain.memory.put("late", 1, source="s")
+    plain.close()
+    assert leaked() == []
+    assert work() == (b"secret-file", "secret-value", "secret-value")
+    cli("verify")
+
+
+@pytest.mark.parametrize("keep_key_id", [True, False])
+def test_a_commit_forged_without_the_key_is_refused(use, keep_key_id):
+    use(KEY)
+    cli("state", "save", "k", "--source", "s", input="1")
+    with closing(sqlite3.connect(".stateward/state.db")) as db, db:
+        [(data,)] = db.execute("SELECT data FROM commits WHERE stream = 'main'")
+        header = json.loads(data.partition(b"\n")[0])
+        fact = {"key": "k", "generation": 1, "value": 666, "source": "s"}
+        record = {"state_type": "fact", "workflow_run_id": "", "step_id": "", "salt": ""}
+        line = json.dumps({**record, "payload": fact}).encode()
+        header |= {"digests": [commit.digest(line)], "key": header["key"] * keep_key_id}
+        forged = commit.frame(json.dumps(header).encode(), line + b"\n", "none", None)
+        db.execute("UPDATE commits SET data = ? WHERE stream = 'main'", (forged,))
+    assert ("MAC" if keep_key_id else "not sealed") in cli("state", "load", "k", status=5).stderr
+
+
+def test_a_signature_is_made_and_checked(use):
+    use(KEY)
+    with stateward.open() as state:
+        assert state.memory.put("k", 111, source="s").metadata.signature
+        state._engine.main.fold.db.rows(
+            "UPDATE versions SET fact = replace(fact, ':111,', ':666,')"
+        )
+        with pytest.raises(stateward.StateIntegrityError, match="signature"):
+            state.memory.get_state("k")
+
+
+def test_a_weak_or_absent_key_is_a_clear_error(use):
+    use("hunter2")
+    assert "openssl rand" in cli("runs", status=2).stderr
+    use("")
+    configure("state_persistence: {encryption: {enabled: true}}")
+    assert "no key" in cli("runs", status=2).stderr
