@@ -15,7 +15,7 @@ from stateward.log.fold import Cursor, Fold, Keep
 from stateward.log.records import Actor, Fact, Pin, Record, RunState, Source, decode_record
 from stateward.memory.database import Database
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 """Part of the file's name. Raise it with any change to the tables."""
 
 _SCHEMA = """
@@ -38,6 +38,8 @@ CREATE INDEX IF NOT EXISTS by_series ON runs (series, length(name), name);
 CREATE INDEX IF NOT EXISTS by_status ON runs (status);
 CREATE TABLE IF NOT EXISTS outbox (run TEXT, salt, record);
 CREATE INDEX IF NOT EXISTS by_run ON outbox (run);
+CREATE TABLE IF NOT EXISTS trail (run TEXT, position, time, actor, record);
+CREATE INDEX IF NOT EXISTS of_run ON trail (run);
 CREATE TABLE IF NOT EXISTS applied (session TEXT PRIMARY KEY, number);
 CREATE TABLE IF NOT EXISTS hits (key TEXT, time);
 CREATE INDEX IF NOT EXISTS by_key ON hits (key, time);
@@ -81,7 +83,7 @@ class Index(Fold):
     # Folding.
 
     def reset(self) -> None:
-        for table in _FOLDED:
+        for table in (*_FOLDED, "trail"):
             self._rows(f"DELETE FROM {table}")
         self.advance(Cursor())
         self._fell()
@@ -105,6 +107,12 @@ class Index(Fold):
 
     def apply(self, record: Record[Any]) -> None:
         payload, encode = record.payload, msgspec.json.encode
+        if record.run and isinstance(payload, RunState | kinds.Event):
+            # For the audit, which must not read all of `main` to tell one run's story.
+            at = (record.header.position, record.header.time, encode(record.header.actor))
+            self._rows(
+                "INSERT INTO trail VALUES (?, ?, ?, ?, ?)", (record.run, *at, record.encode())
+            )
         match payload:
             case Fact():
                 self._add_fact(record)
