@@ -1,0 +1,1 @@
+"""Read-only reports: a run's timeline, the inbox, transactions and cost."""

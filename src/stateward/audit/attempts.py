@@ -1,0 +1,107 @@
+"""A run's attempts, and the work that each was spared by resuming."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from msgspec.structs import astuple, replace
+
+from stateward.audit.entries import Usage, moment, parsed
+from stateward.audit.model import AttemptSummary, Saved
+from stateward.log import records as kinds
+from stateward.log.records import Record
+
+_PARENT = re.compile(r"(.*#\d+)/.*", re.DOTALL)
+
+
+class Attempts:
+    """Is given the run's records in order.
+
+    An attempt has saved the results that stood when it first did new work, or finished. One that
+    only looked and paused again has saved nothing.
+    """
+
+    def __init__(self) -> None:
+        self._attempts: dict[int, AttemptSummary] = {}
+        self._current: AttemptSummary | None = None
+        self._at_work: set[int] = set()
+        self._results: dict[str, Saved] = {}
+        self._inner_seconds: dict[str, float] = {}
+        self._standing = Saved()
+
+    def add(self, record: Record[Any]) -> None:
+        payload, current = record.payload, self._current
+        if isinstance(payload, kinds.Attempt):
+            self._current = self._attempts[payload.epoch] = _begun(payload.epoch, record)
+            self._current.saved = replace(self._standing)
+        elif isinstance(payload, kinds.Forget):
+            for step in payload.steps:
+                self._drop(step)
+            if current and current.number not in self._at_work:
+                current.saved = replace(self._standing)
+        elif isinstance(payload, kinds.Approval):
+            if current and not payload.answer:
+                self._at_work.add(current.number)
+        elif isinstance(payload, kinds.Result | kinds.Intent | kinds.Checkpoint | kinds.Proposal):
+            again = record.step in self._results
+            by_hand = getattr(payload, "settled_by", "") not in ("", "probe")
+            if isinstance(payload, kinds.Result):
+                self._keep(record.step, payload)
+            if current and not again and not by_hand:
+                self._at_work.add(current.number)
+                current.steps += isinstance(payload, kinds.Result)
+                current.ended_at = max(current.ended_at, moment(record.header.time))
+
+    def _keep(self, step: str, result: kinds.Result) -> None:
+        self._drop(step)
+        usage = parsed(result.usage, Usage) or Usage()
+        # A step's time includes that of the steps inside it, which are counted already.
+        own = max(0.0, result.seconds - self._inner_seconds.pop(step, 0))
+        if parent := _PARENT.fullmatch(step):
+            self._inner_seconds[parent[1]] = self._inner_seconds.get(parent[1], 0) + result.seconds
+        self._results[step] = Saved(1, own, usage.input_tokens, usage.output_tokens)
+        self._standing = total([self._standing, self._results[step]])
+
+    def _drop(self, step: str) -> None:
+        if gone := self._results.pop(step, None):
+            self._standing = total([self._standing, Saved(*(-part for part in astuple(gone)))])
+
+    def summaries(self, states: Iterable[Record[kinds.RunState]]) -> list[AttemptSummary]:
+        """`states` are the run's records in `main`, which say how each attempt ended."""
+        attempts = {number: replace(attempt) for number, attempt in self._attempts.items()}
+        claimed: set[int] = set()
+        for record in states:
+            state = record.payload
+            attempt = attempts.setdefault(state.epoch, _begun(state.epoch, record))
+            upkeep = state.epoch not in claimed and state.status != "running"
+            claimed.add(state.epoch)
+            if (upkeep and not attempt.steps) or state.status == "abandoned":
+                attempt.outcome = "upkeep"
+            elif attempt.outcome != "upkeep" and state.status != "running":
+                attempt.outcome, attempt.reason = state.status, state.reason
+                attempt.ended_at = moment(record.header.time)
+        for number, attempt in attempts.items():
+            if attempt.outcome == "running" and number < max(attempts):
+                attempt.outcome = "lost"
+            worked = number in self._at_work or attempt.outcome == "finished"
+            if attempt.outcome == "upkeep" or not worked:
+                attempt.saved = Saved()
+        return [attempts[number] for number in sorted(attempts)]
+
+
+def total(parts: Iterable[Saved]) -> Saved:
+    saved = Saved(*map(sum, zip(*map(astuple, parts), strict=True)))
+    saved.seconds = round(saved.seconds, 3)
+    return saved
+
+
+def _begun(number: int, record: Record[Any]) -> AttemptSummary:
+    actor, time = record.header.actor, moment(record.header.time)
+    return AttemptSummary(
+        number=number,
+        started_at=time,
+        ended_at=time,
+        actor=str(actor),
+        repository=actor.repository,
+        workflow_run_id=actor.run,
+    )

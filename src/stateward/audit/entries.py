@@ -1,0 +1,222 @@
+"""A record as a line of a timeline, and the filters over such lines."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from stateward.audit.model import Entry, Kind, Level, Target, Transfer
+from stateward.clock import iso
+from stateward.log import records as kinds
+from stateward.log.notes import describe
+from stateward.log.records import Record
+from stateward.memory.policy import matches
+from stateward.runs.fold import NOT_DONE
+
+T = TypeVar("T")
+
+_LAST_TIME = 253_402_300_799  # The end of the year 9999.
+_ROUTINE = ("deadline", "proposed", "waiting", "redo")
+_GOOD_OUTCOMES = ("", "applied", "undone", "cancelled")
+
+
+class Filter(Struct, frozen=True, kw_only=True):
+    """`key` and `source` are patterns, as in the policy. `actor` is any part of one."""
+
+    since: float | None = None
+    until: float | None = None
+    actor: str = ""
+    key: str = ""
+    source: str = ""
+
+    def select(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        since = "" if self.since is None else moment(self.since)
+        until = moment(_LAST_TIME if self.until is None else self.until)
+        for entry in entries:
+            if (
+                since <= entry.time <= until
+                and self.actor.casefold() in entry.actor.casefold()
+                and _fits(entry.key, self.key)
+                and _fits(entry.source, self.source)
+            ):
+                yield entry
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return not pattern or bool(name and matches(name, [pattern]))
+
+
+class Usage(Struct):
+    model: str = ""
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Verdict(Struct):
+    """What the gate records of a key."""
+
+    key: str
+    generation: int = 0
+    agent: str = ""
+    reason: str = ""
+    source: str = ""
+
+
+class Outcome(Struct):
+    transaction: str
+    orchestrator: str
+    status: str
+    reason: str = ""
+    targets: list[Target] = []
+
+
+class _Refusals(Struct):
+    why: list[str]
+
+
+def parsed(raw: Raw, kind: type[T]) -> T | None:
+    """A read-only job may have written anything here, and that must not break the audit."""
+    try:
+        return msgspec.json.decode(raw, type=kind)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def moment(time: float) -> str:
+    return iso(min(max(time, 0), _LAST_TIME))
+
+
+def transfer_in(record: Record[Any]) -> Transfer | None:
+    match record.payload:
+        case kinds.Event("transfer", data) if fields := parsed(data, dict[str, Any]):
+            fields["time"] = moment(record.header.time)
+            return parsed(Raw(msgspec.json.encode(fields)), Transfer)
+    return None
+
+
+def outcome_in(record: Record[Any]) -> Outcome | None:
+    match record.payload:
+        case kinds.Event("transaction", data):
+            return parsed(data, Outcome)
+    return None
+
+
+def entry_for(record: Record[Any]) -> Entry | None:
+    """None for bookkeeping, which tells a reader nothing."""
+    header = record.header
+    entry = Entry(
+        time=moment(header.time),
+        kind="upkeep",
+        summary=describe(record),
+        run=record.run,
+        step=record.step,
+        actor=str(header.actor),
+        stream=header.stream,
+        position=header.position,
+    )
+    match payload := record.payload:
+        case kinds.Applied() | kinds.Attachment() | kinds.Event("progress"):
+            return None
+        case kinds.Event():
+            _of_event(entry, record)
+        case kinds.Result():
+            _of_result(entry, payload)
+        case kinds.Fact() | kinds.Withdrawal() | kinds.Source():
+            _of_memory(entry, payload)
+        case _:
+            _of_run(entry, payload)
+    return entry
+
+
+def _of_memory(entry: Entry, payload: kinds.Fact | kinds.Withdrawal | kinds.Source) -> None:
+    if isinstance(payload, kinds.Source):
+        entry.kind, entry.source = "source", payload.id
+        entry.level = "warning" if payload.status == "revoked" else "info"
+        return
+    entry.kind, entry.key, entry.generation = "fact", payload.key, payload.generation
+    if isinstance(payload, kinds.Fact):
+        entry.source = payload.source
+        if payload.contests:
+            entry.level, entry.summary = "warning", f"{entry.summary}; another source disagrees"
+
+
+def _of_result(entry: Entry, result: kinds.Result) -> None:
+    entry.kind, entry.seconds = "effect" if result.effect else "step", result.seconds
+    # With an interval, or by way of proposals, its commit comes long after the step.
+    entry.time = moment(result.started + result.seconds)
+    if usage := parsed(result.usage, Usage):
+        entry.model = usage.model
+        entry.input_tokens, entry.output_tokens = usage.input_tokens, usage.output_tokens
+    if result.erased:
+        entry.summary += f"; its result was erased with {result.erased!r}"
+
+
+def _of_run(entry: Entry, payload: kinds.Stored) -> None:
+    match payload:
+        case kinds.Attempt():
+            entry.kind = "attempt"
+        case kinds.RunState(status=status, reason=reason):
+            entry.kind, entry.attempt = "status", payload.epoch
+            entry.summary += f": {payload.message}" if payload.message else ""
+            if status == "failed":
+                entry.level = "error"
+            elif status == "paused" and reason not in _ROUTINE:
+                entry.level = "warning"
+        case kinds.Intent(stopped=stopped):
+            entry.kind = "effect"
+            if stopped:
+                entry.level, entry.summary = "error", f"{entry.summary}: {stopped}"
+        case kinds.Checkpoint():
+            entry.kind = "checkpoint"
+        case kinds.Proposal():
+            entry.kind = "proposal"
+        case kinds.Approval(answer=answer, comment=comment):
+            entry.kind, entry.level = "approval", "warning" if answer == "rejected" else "info"
+            if payload.used:
+                entry.summary = f"Act on the approval of {entry.step!r} by {payload.by!r}"
+            elif comment:
+                entry.summary += f": {comment!r}"
+        case kinds.Forget(reason, by=by) if reason in (NOT_DONE, "not done"):
+            entry.kind, entry.level = "effect", "warning"
+            entry.summary = f"Effect {entry.step!r} was not done" + (
+                f", according to {by!r}" if by else ""
+            )
+        case kinds.Forget():
+            entry.kind = "forget"
+
+
+def _of_event(entry: Entry, record: Record[kinds.Event]) -> None:
+    name, data = record.payload.name, record.payload.data
+    told: tuple[Kind, Level, str] = ("event", "info", entry.summary)
+    if name in ("released", "refused", "blocked", "resolved") and (said := parsed(data, Verdict)):
+        entry.key, entry.generation, entry.source = said.key, said.generation, said.source
+        told = _of_verdict(name, said)
+    elif name == "proposals_refused" and (refusals := parsed(data, _Refusals)):
+        told = ("refused", "error", f"Refuse proposals: {' '.join(refusals.why)}")
+    elif sent := transfer_in(record):
+        bad = sent.note or sent.outcome not in _GOOD_OUTCOMES
+        words = f"{sent.source} -> {sent.target}: {label(sent)}"
+        words += f": {sent.detail}" if sent.detail else ""
+        told = ("transfer", "warning" if bad else "info", words)
+    elif outcome := outcome_in(record):
+        words = f"Transaction {outcome.transaction!r} is {outcome.status}"
+        words += f": {outcome.reason}" if outcome.reason else ""
+        good = outcome.status in ("applying", "applied")
+        told = ("transaction", "info" if good else "warning", words)
+    entry.kind, entry.level, entry.summary = told
+
+
+def _of_verdict(name: str, said: Verdict) -> tuple[Kind, Level, str]:
+    to = f" to {said.agent!r}" if said.agent else ""
+    if name == "released":
+        return "released", "info", f"Release {said.key!r}, generation {said.generation}{to}"
+    if name == "refused":
+        return "refused", "warning", f"Refuse {said.key!r}{to}: {said.reason}"
+    if name == "blocked":
+        return "refused", "error", f"Block {said.key!r}: it was used more often than its rate"
+    return "fact", "info", f"Settle {said.key!r} in favour of {said.source!r}"
+
+
+def label(transfer: Transfer) -> str:
+    return (transfer.outcome or transfer.kind) + (f" ({transfer.note})" if transfer.note else "")

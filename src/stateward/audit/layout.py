@@ -1,0 +1,238 @@
+"""A report as a list of blocks, which the terminal, Markdown and HTML each draw in their way.
+
+Blocks hold plain text. Escaping is the job of whatever draws them, and is done to all of it.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from stateward.audit.model import Chain, Entry, Level, Report, Saved, Transaction
+from stateward.log.values import to_json
+
+_LONGEST_VALUE = 2000
+
+
+class Heading(Struct):
+    text: str
+    top: bool = False
+
+
+class Text(Struct):
+    text: str
+    level: Level = "info"
+
+
+class Code(Struct):
+    text: str
+
+
+class Table(Struct):
+    columns: Sequence[str]
+    rows: list[Sequence[object]]
+    levels: Sequence[Level] = ()
+
+
+class Diagram(Struct):
+    transaction: Transaction
+
+
+Block = Heading | Text | Code | Table | Diagram
+
+_LEVELS: dict[str, Level] = {
+    "failed": "error",
+    "in_doubt": "error",
+    "damaged": "error",
+    **dict.fromkeys(("paused", "lost", "not_done", "held", "unconfirmed"), "warning"),
+    **dict.fromkeys(("invalid", "expired", "denied"), "warning"),
+}
+
+
+def blocks(report: Report) -> list[Block]:
+    """In the order of a reader's questions: where it stopped, what to type, what it did."""
+    head = _run(report) if report.run else _store(report)
+    parts = (head, _waiting(report), _work(report), _others(report), _timeline(report))
+    return [block for part in parts for block in part]
+
+
+def _run(report: Report) -> Iterator[Block]:
+    run = report.run
+    assert run
+    yield Heading(f"Run {run.id}: {run.status}" + f" ({run.reason})" * bool(run.reason), top=True)
+    if run.message:
+        yield Text(run.message, _level(run.status))
+    if run.status == "running":
+        yield Text("It has recorded no end: it is still at work, or it was killed.")
+    if run.remedy:
+        yield Code(run.remedy)
+    attempts = sum(attempt.outcome != "upkeep" for attempt in report.attempts)
+    yield Text(
+        f"{count(run.steps, 'step')} in {count(attempts, 'attempt')}, from {run.started_at} to "
+        f"{run.updated_at}." + f" Resuming saved {_saved(report.saved)}." * bool(report.saved.steps)
+    )
+    yield _chain(report.chain)
+
+
+def _store(report: Report) -> Iterator[Block]:
+    yield Heading("Stateward audit", top=True)
+    counts = ", ".join(f"{number:,} {status}" for status, number in sorted(report.counts.items()))
+    if counts or report.chain.verdict != "damaged":
+        yield Text(f"Runs: {counts or 'none'}.")
+    yield _chain(report.chain)
+    for run in report.runs:
+        if run.status in ("paused", "failed"):
+            yield Text(f"{run.id}: {run.message}", _level(run.status))
+            yield Code(run.remedy)
+
+
+def _chain(chain: Chain) -> Text:
+    if chain.verdict == "damaged":
+        return Text(f"Chain: DAMAGED. {chain.problem}", "error")
+    what = "this run" if chain.scope == "run" else "the store"
+    checked = f"intact, {count(chain.commits, 'commit')} of {what} checked"
+    return Text(
+        f"Chain: {checked if chain.verdict == 'intact' else 'not checked'}. Head: {chain.head}"
+    )
+
+
+def _waiting(report: Report) -> Iterator[Block]:
+    if report.waiting:
+        yield Heading("Waiting for a person")
+    for item in report.waiting:
+        yield Text(f"{item.run}: " * (not report.run and bool(item.run)) + item.summary, "warning")
+        if item.withheld:
+            yield Text(f"Its action is withheld. {item.withheld}")
+        elif item.value is not None:
+            yield Code(to_json(item.value, indent=2))
+        yield Code("\n".join(item.commands))
+
+
+def _work(report: Report) -> Iterator[Block]:
+    yield from _section(
+        "Attempts",
+        ("attempt", "started", "outcome", "steps", "saved by resuming", "by"),
+        [
+            (
+                a.number,
+                a.started_at,
+                a.outcome + f" ({a.reason})" * bool(a.reason),
+                a.steps,
+                _saved(a.saved) if a.saved.steps else "",
+                a.actor,
+            )
+            for a in report.attempts
+        ],
+        [attempt.outcome for attempt in report.attempts],
+    )
+    yield from _section(
+        "Effects",
+        ("effect", "status", "time", "settled by"),
+        [(e.step, e.status.replace("_", " "), e.time, e.settled_by) for e in report.effects],
+        [effect.status for effect in report.effects],
+    )
+    yield from _section(
+        "Facts",
+        ("key", "generation", "use", "source", "today", "why"),
+        [(f.key, f.generation, f.use, f.source, f.status, f.reason) for f in report.facts],
+        [fact.status for fact in report.facts],
+    )
+    yield from _section(
+        "Models",
+        ("model", "calls", "input tokens", "output tokens"),
+        [(m.model, m.calls, f"{m.input_tokens:,}", f"{m.output_tokens:,}") for m in report.models],
+    )
+
+
+def _others(report: Report) -> Iterator[Block]:
+    yield from _section(
+        "Runs",
+        ("run", "status", "reason", "steps", "attempt", "changed"),
+        [(r.id, r.status, r.reason, r.steps, r.attempt, r.updated_at) for r in report.runs],
+        [run.status for run in report.runs],
+    )
+    yield from _section(
+        "gh-aw runs",
+        ("id", "workflow", "conclusion", "engine", "tokens", "turns", "safe outputs", "runs"),
+        [
+            (
+                w.id,
+                w.workflow,
+                w.conclusion,
+                f"{w.engine} {w.model}".strip(),
+                f"{w.tokens:,}",
+                w.turns,
+                ", ".join(f"{number} {kind}" for kind, number in w.safe_outputs.items()),
+                ", ".join(w.runs),
+            )
+            for w in report.workflow_runs
+        ],
+    )
+    for each in report.transactions:
+        yield Heading(f"Transaction {each.id}" + f": {each.status}" * bool(each.status))
+        if each.reason:
+            yield Text(each.reason)
+        if each.targets:
+            rows: list[Sequence[object]] = [
+                (t.name, t.repository, t.status, t.detail) for t in each.targets
+            ]
+            yield Table(("target", "repository", "status", "detail"), rows)
+        if each.transfers:
+            yield Diagram(each)
+
+
+def _timeline(report: Report) -> Iterator[Block]:
+    yield Heading("Timeline")
+    if report.omitted:
+        yield Text(f"Earlier entries left out: {report.omitted:,}. --limit 0 shows all.")
+    if not report.timeline:
+        yield Text("No entries.")
+        return
+    rows: list[Sequence[object]] = [
+        (entry.time, entry.attempt if report.run else entry.actor, entry.kind, told(entry))
+        for entry in report.timeline
+    ]
+    columns = ("time", "attempt" if report.run else "by", "kind", "what happened")
+    yield Table(columns, rows, [entry.level for entry in report.timeline])
+
+
+def _section(
+    title: str, columns: Sequence[str], rows: list[Sequence[object]], statuses: Sequence[str] = ()
+) -> Iterator[Block]:
+    if rows:
+        yield Heading(title)
+        yield Table(columns, rows, [_level(status) for status in statuses])
+
+
+def _level(status: str) -> Level:
+    return _LEVELS.get(status, "info")
+
+
+def told(entry: Entry) -> str:
+    costs = [duration(entry.seconds)] if entry.seconds >= 0.01 else []
+    if entry.model:
+        costs.append(f"{entry.model}: {entry.input_tokens:,} in, {entry.output_tokens:,} out")
+    text = entry.summary + f" ({'; '.join(costs)})" * bool(costs)
+    if entry.withheld:
+        return f"{text}. Its value is withheld. {entry.withheld}"
+    return text if entry.value is None else f"{text} = {cut(to_json(entry.value), _LONGEST_VALUE)}"
+
+
+def cut(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."
+
+
+def _saved(saved: Saved) -> str:
+    tokens = saved.input_tokens + saved.output_tokens
+    parts = [count(saved.steps, "step"), duration(saved.seconds)]
+    return ", ".join(parts + [count(tokens, "token")] * bool(tokens))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds:.2f} s"

@@ -1,0 +1,200 @@
+"""What the commands and the page ask for: reports, the inbox and the store's own timeline."""
+
+import shlex
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from stateward._engine import Engine
+from stateward._upkeep import Progress, verify
+from stateward.audit import transactions as sagas
+from stateward.audit.attempts import total
+from stateward.audit.entries import Filter, entry_for, moment
+from stateward.audit.model import Chain, Entry, Inbox, Report, Transaction, Waiting
+from stateward.audit.reading import Tail
+from stateward.audit.run import RunAudit, summary_of
+from stateward.errors import StateIntegrityError
+from stateward.log import records as kinds
+from stateward.log.log import MAIN
+from stateward.memory.index import RunRow
+from stateward.memory.survey import Survey
+from stateward.memory.types import AgentContext
+
+EVERYTHING = Filter()
+PAGE = 50
+
+
+def run_report(
+    engine: Engine,
+    name: str,
+    context: AgentContext,
+    *,
+    only: Filter = EVERYTHING,
+    limit: int = 0,
+    values: bool = False,
+) -> Report:
+    """`limit` keeps the timeline's last entries; 0 keeps all."""
+    audit = RunAudit(engine, name, context)
+    report = Report(run=summary_of(engine, audit.row), chain=audit.chain())
+    assert report.run
+    report.run.steps = max(report.run.steps, len(audit.fold.results))
+    report.waiting = audit.waiting(values=values)
+    report.attempts = audit.attempts()
+    report.saved = total(attempt.saved for attempt in report.attempts)
+    report.models, report.effects = audit.models(), audit.effects()
+    report.facts = list(audit.facts())
+    report.transactions = [found] if (found := audit.transaction()) else []
+    report.timeline, report.omitted = _last(only.select(audit.timeline(values=values)), limit)
+    return report
+
+
+def store_report(
+    engine: Engine,
+    context: AgentContext,
+    *,
+    only: Filter = EVERYTHING,
+    limit: int = PAGE,
+    values: bool = False,
+    check: bool = True,
+    progress: Progress | None = None,
+) -> Report:
+    """Reads all of `main`, and with `check` every stream."""
+    report = Report(chain=Chain(verdict="unchecked", scope="store"))
+    try:
+        if check:
+            verified = verify(engine, progress=progress)
+            report.chain.verdict, report.chain.commits = "intact", verified.commits
+    except StateIntegrityError as error:
+        report.chain.verdict, report.chain.problem = "damaged", str(error)
+    try:
+        report.runs = [summary_of(engine, row) for row in engine.runs.rows(limit=limit or -1)]
+        report.chain.head = str(engine.main.head())
+        with engine.main.lock:
+            query = "SELECT status, count(*) FROM runs GROUP BY status"
+            report.counts = dict(engine.main.fold.db.rows(query))
+        report.waiting = _whole_inbox(engine, context, values)
+        report.transactions = transactions(engine, limit=min(limit or 10, 10))
+        entries = only.select(StoreLog(engine).news())
+        report.timeline, report.omitted = _last(entries, limit)
+    except StateIntegrityError as error:
+        report.chain.verdict, report.chain.problem = "damaged", str(error)
+    return report
+
+
+def _last(entries: Iterable[Entry], limit: int) -> tuple[list[Entry], int]:
+    kept = deque(enumerate(entries), maxlen=limit or None)
+    return [entry for _, entry in kept], kept[0][0] if kept else 0
+
+
+def inbox(engine: Engine, context: AgentContext, *, offset: int = 0, values: bool = False) -> Inbox:
+    """What waits in the next few unfinished runs, newest first, and in the next few held keys."""
+    engine.gate.catch_up()
+    pages = [
+        engine.runs.rows(status=status, limit=PAGE + 1, offset=offset)
+        for status in ("paused", "failed", "running")
+    ]
+    items = [
+        item
+        for rows in pages
+        for row in rows[:PAGE]
+        for item in RunAudit(engine, row.name, context).waiting(values=values)
+    ]
+    conflicts = list(islice(_conflicts(engine, context), offset, offset + PAGE + 1))
+    more = max(len(conflicts), *map(len, pages)) > PAGE
+    return Inbox(items + conflicts[:PAGE], offset + PAGE if more else None)
+
+
+def _whole_inbox(engine: Engine, context: AgentContext, values: bool) -> list[Waiting]:
+    items: list[Waiting] = []
+    page = Inbox([], 0)
+    while page.next is not None:
+        page = inbox(engine, context, offset=page.next, values=values)
+        items += page.items
+    return items
+
+
+def _conflicts(engine: Engine, context: AgentContext) -> Iterator[Waiting]:
+    gate = engine.gate
+    for found in Survey(gate, context).findings(held=True):
+        with gate.main.lock:
+            version = gate.index.version(found.key, found.generation)
+        if found.status != "held" or not (version and version.fact):
+            continue
+        rivals = gate.rivals(found.key, (*version.fact.contests, found.generation))
+        sources = [rival.source for rival in rivals]
+        key = shlex.join(["--", found.key] if found.key.startswith("-") else [found.key])
+        yield Waiting(
+            kind="conflict",
+            summary=f"The sources {sources} disagree on {found.key!r}.",
+            since=moment(version.time),
+            commands=[
+                f"stateward state resolve{engine.options} --source {shlex.quote(source)} {key}"
+                for source in sources
+            ],
+            key=found.key,
+            sources=sources,
+        )
+
+
+def transactions(engine: Engine, *, limit: int = PAGE, offset: int = 0) -> list[Transaction]:
+    """Those that this repository led or took part in, the most recently changed first."""
+    rows = [
+        row
+        for series in sagas.SERIES
+        for row in engine.runs.rows(series=series, limit=offset + limit)
+    ]
+    rows.sort(key=lambda row: row.updated, reverse=True)
+    found = (transaction(engine, row) for row in rows[offset : offset + limit])
+    return [each for each in found if each]
+
+
+def transaction(engine: Engine, row: RunRow) -> Transaction | None:
+    commits = Tail(engine.log, row.state.stream).commits()
+    return sagas.assemble(row.name, (record for commit in commits for record in commit.records))
+
+
+class StoreLog:
+    """The timeline of `main`: facts, sources, the gate's verdicts, and runs changing status."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._tail = Tail(engine.log, MAIN)
+        self._open: dict[str, tuple[int, str]] = {}
+
+    def news(self, progress: Progress | None = None) -> Iterator[Entry]:
+        """Streams all that this object has not given yet."""
+        for commit in self._tail.commits():
+            if progress:
+                progress(MAIN)
+            for record in commit.records:
+                state = record.payload
+                if isinstance(state, kinds.RunState) and self._repeats(record.run, state):
+                    continue
+                if not isinstance(state, kinds.Result) and (entry := entry_for(record)):
+                    yield entry
+
+    def _repeats(self, run: str, state: kinds.RunState) -> bool:
+        last = self._open.pop(run, None)
+        if state.status == "running":
+            self._open[run] = state.epoch, state.status
+        return state.thinned or last == (state.epoch, state.status)
+
+
+def every_run(
+    engine: Engine, context: AgentContext, values: bool, progress: Progress
+) -> Iterator[Entry]:
+    """Each run's own entries, one run in memory at a time. `StoreLog` has the others."""
+    query = "SELECT name FROM runs WHERE name > ? ORDER BY name LIMIT 500"
+    engine.gate.catch_up()
+    name = ""
+    while True:
+        with engine.main.lock:
+            names = engine.main.fold.db.rows(query, (name,))
+        if not names:
+            return
+        for (name,) in names:
+            progress(name)
+            audit = RunAudit(engine, name, context)
+            entries = audit.timeline(values=values)
+            yield from (e for e in entries if e.stream != MAIN and e.kind != "fact")
+            if audit.damage:
+                raise StateIntegrityError(audit.damage)

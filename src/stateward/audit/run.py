@@ -1,0 +1,345 @@
+"""One run's story: its own stream, merged with what `main` says of it."""
+
+from collections.abc import Iterator
+from heapq import merge
+from typing import Any
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from stateward._engine import Engine
+from stateward.audit import model, transactions
+from stateward.audit.attempts import Attempts
+from stateward.audit.disclosure import Disclosure
+from stateward.audit.entries import Usage, entry_for, moment, parsed
+from stateward.audit.model import Entry, FactUse, Waiting
+from stateward.audit.reading import Tail, trail
+from stateward.errors import StateIntegrityError, StateNotFoundError
+from stateward.log import records as kinds
+from stateward.log.backend import damaged
+from stateward.log.records import Pin, Record
+from stateward.log.values import check_name, loads
+from stateward.log.verify import missing_tail
+from stateward.memory.index import RunRow
+from stateward.memory.types import AgentContext
+from stateward.runs.advice import Advice
+from stateward.runs.approvals import approval_id
+from stateward.runs.fold import RunFold
+from stateward.runs.holders import is_dead
+from stateward.runs.retention import ENDED
+
+Line = tuple[Entry, Record[Any]]
+"""An entry, and the record that holds its value if it has one."""
+
+
+class RunAudit:
+    """Reads the run once, when it is made. A damaged run is read as far as it can be trusted."""
+
+    def __init__(self, engine: Engine, name: str, context: AgentContext) -> None:
+        self.name = check_name(name, "run id")
+        self.fold = RunFold()
+        self.damage = ""
+        self._engine, self._gate, self._context = engine, engine.gate, context
+        self.row = self._row()
+        self._tail = Tail(engine.log, self.row.state.stream)
+        self._attempts = Attempts()
+        self._lines: list[Line] = []
+        self._of_main: list[Line] = []
+        self._states: list[Record[kinds.RunState]] = []
+        self._trail_length = 0
+        self._uses: dict[tuple[Pin, str], str] = {}
+        self._disclosure: Disclosure | None = None
+        self._read()
+
+    def news(self, *, values: bool = False) -> list[Entry]:
+        """The entries that were added since the run was last read."""
+        own, of_main = len(self._lines), len(self._of_main)
+        self.row = self._row()
+        self._read()
+        return self._merged(self._lines[own:], self._of_main[of_main:], values)
+
+    def _row(self) -> RunRow:
+        self._gate.catch_up()
+        with self._gate.main.lock:
+            if row := self._gate.index.run(self.name):
+                return row
+        raise StateNotFoundError(f"There is no run {self.name!r}. `stateward runs` lists them.")
+
+    def _read(self) -> None:
+        self._disclosure = None
+        tail, (position, digest) = self._tail, self.row.state.head
+        try:
+            for commit in tail.commits():
+                if tail.position == position > 0 and tail.hash != digest:
+                    raise damaged(tail.name, position, "it is not the commit that `main` knows")
+                for record in commit.records:
+                    self._add(record)
+            if tail.position < position:
+                raise missing_tail(tail.name, tail.position, position)
+        except StateIntegrityError as error:
+            self.damage = str(error)
+            self._engine.log.report(error)
+        with self._gate.main.lock:
+            unmirrored = self._gate.index.outbox(self.name)
+        for record in unmirrored:
+            self._add(record)
+        for record in trail(self._gate, self.name)[self._trail_length :]:
+            self._trail_length += 1
+            self._add_from_main(record)
+
+    def _add(self, record: Record[Any]) -> None:
+        if record.salt in self.fold.order:
+            return
+        self.fold.apply(record)
+        self._attempts.add(record)
+        if not (entry := entry_for(record)):
+            return
+        entry.run, entry.attempt = self.name, self.fold.epoch
+        if entry.kind == "refused":
+            self._name_source(entry)
+        read = [self._use(entry, pin, "read") for pin in getattr(record.payload, "relied", ())]
+        wrote = [self._use(entry, pin, "wrote") for pin in getattr(record.payload, "wrote", ())]
+        self._lines += [(line, record) for line in (*read, entry, *wrote) if line]
+
+    def _use(self, at: Entry, pin: Pin, use: str) -> Entry | None:
+        """A line for the first time that the run read a version, wrote it or deleted it."""
+        index = self._gate.index
+        with self._gate.main.lock:
+            version = index.version(*pin)
+            if not version and self._gate.main.backfill():
+                version = index.version(*pin)
+            if use == "wrote" and (
+                (pin, use) in self._uses or not version or version.run != self.name
+            ):
+                deletions = index.deletions(pin[0])
+                ours = any((d.generation, d.run) == (pin[1], self.name) for d in deletions)
+                use = "deleted" if ours else ""
+        if not use or (pin, use) in self._uses:
+            return None
+        self._uses[pin, use] = at.step
+        source = version.fact.source if version and version.fact else ""
+        verb = {"read": "Release", "wrote": "Save", "deleted": "Delete"}[use]
+        summary = f"{verb} {pin[0]!r}, generation {pin[1]}" + (f", from {source!r}" * bool(source))
+        return Entry(
+            kind="released" if use == "read" else "fact",
+            summary=summary,
+            key=pin[0],
+            generation=pin[1],
+            source=source,
+            **{name: getattr(at, name) for name in _PLACE},
+        )
+
+    def _add_from_main(self, record: Record[Any]) -> None:
+        last = self._states[-1].payload if self._states else None
+        if isinstance(state := record.payload, kinds.RunState):
+            self._states.append(record)
+            if state.status == "running" or (last and last.status == state.status):
+                return  # The attempt's own record tells of its beginning.
+        if entry := entry_for(record):
+            entry.attempt = entry.attempt or (last.epoch if last else 0)
+            self._name_source(entry)
+            self._of_main.append((entry, record))
+
+    def _name_source(self, entry: Entry) -> None:
+        index = self._gate.index
+        if entry.key and not entry.source:
+            with self._gate.main.lock:
+                version = index.version(entry.key, entry.generation) or index.current(entry.key)
+            entry.source = version.fact.source if version and version.fact else ""
+
+    # The timeline.
+
+    def timeline(self, *, values: bool = False) -> list[Entry]:
+        return self._merged(self._lines, self._of_main, values)
+
+    def _merged(self, own: list[Line], of_main: list[Line], values: bool) -> list[Entry]:
+        """Each stream keeps its order. An attempt's end goes after the head that it names."""
+        ends = {
+            s.payload.epoch: s.payload.head[0]
+            for s in self._states
+            if s.payload.status != "running"
+        }
+
+        def place(line: Line) -> tuple[int, int, str]:
+            entry, record = line
+            if entry.kind == "status":
+                return entry.attempt, 1, ""
+            end = ends.get(entry.attempt) if record.salt in self.fold.order else None
+            return entry.attempt, 2 * (end is not None and entry.position > end), entry.time
+
+        # A critical fact's release is recorded in `main`, and again by the step that had it.
+        critical = {(e.key, e.generation) for e, _ in of_main if e.kind == "released"}
+        own = [o for o in own if o[0].kind != "released" or _pin(o[0]) not in critical]
+        lines = merge(own, of_main, key=place)
+        return [self._with_value(*line) if values else line[0] for line in lines]
+
+    def _with_value(self, entry: Entry, record: Record[Any]) -> Entry:
+        if entry.key or (raw := _value_in(record)) is None:
+            return entry
+        reason = self.withheld(record)
+        return replace(entry, withheld=reason) if reason else replace(entry, value=loads(raw))
+
+    def withheld(self, record: Record[Any]) -> str:
+        """Why the value in one of the run's records may not be shown; empty if it may."""
+        fold, payload = self.fold, record.payload
+        if self.damage or record.salt not in fold.order:
+            return "The run's record cannot be trusted."
+        if isinstance(payload, kinds.Result) and payload.erased:
+            return f"It was erased with {payload.erased!r}."
+        if isinstance(payload, kinds.Approval):
+            newest = fold.approvals.get(record.step)
+            in_force = bool(newest and newest.payload.action == payload.action)
+        else:
+            holders = (fold.results.get(record.step), fold.proposals.get(record.step))
+            in_force = record in holders
+        if not in_force:
+            return "It is no longer part of the run, so what it relied on is not checked."
+        return self.disclosure.withheld(record)
+
+    @property
+    def disclosure(self) -> Disclosure:
+        if not self._disclosure:
+            given = [_pin(entry) for entry, _ in self._of_main if entry.kind == "released"]
+            self._disclosure = Disclosure(self._gate, self._context, self.fold, given)
+        return self._disclosure
+
+    # The rest of the report.
+
+    def attempts(self) -> list[model.AttemptSummary]:
+        return self._attempts.summaries(self._states)
+
+    def chain(self) -> model.Chain:
+        return model.Chain(
+            verdict="damaged" if self.damage else "intact",
+            scope="run",
+            head=str(self._gate.main.head()),
+            commits=self._tail.position,
+            problem=self.damage,
+        )
+
+    def facts(self) -> Iterator[FactUse]:
+        for (pin, use), step in self._uses.items():
+            found = self.disclosure.finding(pin)
+            yield FactUse(
+                key=pin[0],
+                generation=pin[1],
+                use=use,  # type: ignore[arg-type]
+                step=step,
+                source=found.source,
+                status="deleted" if use == "deleted" else found.status,
+                reason="" if use == "deleted" else found.reason,
+            )
+
+    def models(self) -> list[model.ModelUse]:
+        """Work that was later done again counts too: it was paid for."""
+        used: dict[str, model.ModelUse] = {}
+        paid = {(r.step, r.payload.started): r.payload for e, r in self._lines if e.model}
+        for result in paid.values():
+            usage = parsed(result.usage, Usage) or Usage()
+            use = used.setdefault(usage.model, model.ModelUse(usage.model))
+            use.calls += 1
+            use.input_tokens += usage.input_tokens
+            use.output_tokens += usage.output_tokens
+        return list(used.values())
+
+    def effects(self) -> list[model.EffectSummary]:
+        fold = self.fold
+        newest: dict[str, tuple[Record[Any], Any]] = {}
+        newest.update((record.step, (record, "proposed")) for record in fold.unperformed())
+        newest.update((step, (record, "not_done")) for step, record in fold.declined.items())
+        for step, record in fold.intents.items():
+            newest[step] = record, "in_doubt" if self._in_doubt(record) else "running"
+        newest.update((step, (r, "done")) for step, r in fold.results.items() if r.payload.effect)
+        return [
+            model.EffectSummary(
+                step=record.step,
+                status=status,
+                time=moment(record.header.time),
+                settled_by=getattr(record.payload, "settled_by", ""),
+            )
+            for record, status in sorted(newest.values(), key=lambda at: fold.order[at[0].salt])
+        ]
+
+    def _in_doubt(self, record: Record[kinds.Intent]) -> bool:
+        log = self._engine.log
+        over = self.row.state.status != "running" or record.payload.deadline <= log.clock.now()
+        return over or is_dead(record, log.actor)
+
+    def waiting(self, *, values: bool = False) -> list[Waiting]:
+        if self.row.state.status in ENDED or self.damage:
+            return []
+        advice, items = advice_for(self._engine, self.row), []
+        for record in self.fold.waiting():
+            if record.payload.expires_at > self._engine.log.clock.now():
+                items.append(item := _approval(record, advice))
+                if values:
+                    item.withheld = self.withheld(record)
+                    item.value = None if item.withheld else loads(record.payload.action)
+        doubted = filter(self._in_doubt, self.fold.intents.values())
+        return items + [_doubt(record, advice) for record in doubted]
+
+    def transaction(self) -> model.Transaction | None:
+        return transactions.assemble(self.name, (record for _, record in self._lines))
+
+
+_PLACE = ("time", "run", "attempt", "step", "actor", "stream", "position")
+
+
+def _pin(entry: Entry) -> Pin:
+    return entry.key, entry.generation
+
+
+def _value_in(record: Record[Any]) -> Raw | None:
+    match record.payload:
+        case kinds.Result(value=raw) | kinds.Proposal(arguments=raw):
+            return raw
+        case kinds.Approval(action, answer=""):
+            return action
+    return None
+
+
+def _approval(record: Record[kinds.Approval], advice: Advice) -> Waiting:
+    request = approval_id(record)
+    return Waiting(
+        kind="approval",
+        summary=f"{record.step!r} needs approval.",
+        since=moment(record.header.time),
+        commands=[advice.command("approve", "--id", request, *no) for no in ((), ("--reject",))],
+        run=advice.run,
+        step=record.step,
+        id=request,
+        expires_at=moment(record.payload.expires_at),
+    )
+
+
+def _doubt(record: Record[kinds.Intent], advice: Advice) -> Waiting:
+    stopped, step = record.payload.stopped, record.step
+    why = f"It failed with {stopped}" if stopped else "It began, and has no result."
+    return Waiting(
+        kind="in_doubt",
+        summary=f"The effect {step!r} is in doubt. {why}",
+        since=moment(record.header.time),
+        commands=[advice.command("resolve", "--step", step, f) for f in ("--done", "--not-done")],
+        run=advice.run,
+        step=step,
+    )
+
+
+def advice_for(engine: Engine, row: RunRow) -> Advice:
+    return Advice(row.name, engine.options, row.state.command)
+
+
+def summary_of(engine: Engine, row: RunRow) -> model.RunSummary:
+    state = row.state
+    return model.RunSummary(
+        id=row.name,
+        series=state.series,
+        status=state.status,
+        reason=state.reason,
+        message=state.message,
+        remedy="" if state.status in ENDED else state.remedy or advice_for(engine, row).resume(),
+        steps=state.steps,
+        attempt=state.epoch,
+        started_at=moment(state.started),
+        updated_at=moment(row.updated),
+    )

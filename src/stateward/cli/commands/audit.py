@@ -1,0 +1,85 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from stateward.cli.options import as_json, existing_run, with_caller, with_engine
+from stateward.cli.output import progress, show, show_json
+from stateward.cli.reporting import show_blocks, with_filter, with_values
+from stateward.errors import InvalidInputError, StateIntegrityError
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+    from stateward.audit.entries import Filter
+    from stateward.audit.model import Report
+    from stateward.memory.types import AgentContext
+
+_FORMATS = click.Choice(("table", "json", "markdown", "html"), case_sensitive=False)
+
+
+@click.command()
+@click.option("--format", "form", type=_FORMATS, help="Default: table.")
+@click.option("--limit", type=click.IntRange(0), help="The timeline's last entries. 0: all.")
+@click.option("--no-verify", is_flag=True, help="Without RUN: do not check every stream.")
+@with_values
+@as_json
+@with_engine
+@with_caller
+@existing_run
+@with_filter
+def command(
+    engine: "Engine",
+    run: str | None,
+    context: "AgentContext",
+    only: "Filter",
+    form: str | None,
+    limit: int | None,
+    no_verify: bool,
+    values: bool,
+    as_json: bool,
+) -> None:
+    """Report on a run, or on the whole store.
+
+    It says where the run stopped, what it believed, what it changed, and what to type next. The
+    filters apply to the timeline. The exit status is 5 if the chain is damaged.
+
+    \b
+    Example:
+      stateward audit order-1
+      stateward audit --series nightly --format markdown >> "$GITHUB_STEP_SUMMARY"
+      stateward audit --since 2d --key "order:*" --format html > audit.html
+    """
+    from stateward.audit import reports
+
+    if as_json and form not in (None, "json"):
+        raise InvalidInputError(f"Choose either --json or --format {form}.")
+    form = "json" if as_json else form or "table"
+    if limit is None:
+        limit = 0 if run and form in ("json", "html") else reports.PAGE
+    if run:
+        report = reports.run_report(engine, run, context, only=only, limit=limit, values=values)
+    else:
+        with progress("Verifying stream") as tick:
+            report = reports.store_report(
+                engine,
+                context,
+                only=only,
+                limit=limit,
+                values=values,
+                check=not no_verify,
+                progress=tick,
+            )
+    _print(report, form)
+    if report.chain.verdict == "damaged":
+        raise StateIntegrityError(report.chain.problem)
+
+
+def _print(report: "Report", form: str) -> None:
+    from stateward.audit import html, layout, markdown, model
+
+    if form == "json":
+        show_json(model.plain(report))
+    elif form == "table":
+        show_blocks(layout.blocks(report))
+    else:
+        draw = html.page if form == "html" else markdown.markdown
+        show(draw(layout.blocks(report)).rstrip("\n"))

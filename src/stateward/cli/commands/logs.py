@@ -1,0 +1,114 @@
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from stateward.cli.options import existing_run, with_caller, with_engine
+from stateward.cli.output import progress, say, show
+from stateward.cli.reporting import with_filter, with_values
+from stateward.errors import InvalidInputError, StateIntegrityError, StateUnavailableError
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+    from stateward.audit.entries import Filter
+    from stateward.audit.model import Entry
+    from stateward.memory.types import AgentContext
+
+Printer = Callable[[Iterable["Entry"]], None]
+
+
+@click.command()
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the run stops.")
+@click.option("--all", "everything", is_flag=True, help="Without RUN: every run's steps too.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object on each line.")
+@with_values
+@with_engine
+@with_caller
+@existing_run
+@with_filter
+def command(
+    engine: "Engine",
+    run: str | None,
+    context: "AgentContext",
+    only: "Filter",
+    follow: bool,
+    everything: bool,
+    values: bool,
+    as_json: bool,
+) -> None:
+    """Print a run's timeline, across its attempts.
+
+    Without RUN it prints the store's: facts, sources, refusals, and runs changing status.
+
+    \b
+    Example:
+      stateward logs order-1 --follow
+      stateward logs --key "order:1:*" --since 2d
+      stateward logs --all --json > trail.jsonl
+    """
+    from stateward.audit import reports
+
+    if everything and (run or follow):
+        raise InvalidInputError("--all prints the whole store once, without RUN or --follow.")
+
+    def printer(entries: Iterable["Entry"]) -> None:
+        for entry in only.select(entries):
+            show(_line(entry, as_json, whose=not run))
+        sys.stdout.flush()
+
+    if run:
+        return _of_run(engine, run, context, printer, follow, values)
+    log = reports.StoreLog(engine)
+    if not everything:
+        printer(log.news())
+        while follow:
+            _wait(engine)
+            with suppress(StateUnavailableError):
+                printer(log.news())
+        return None
+    with progress("Exporting") as tick:
+        printer(log.news(tick))
+        printer(reports.every_run(engine, context, values, tick))
+
+
+def _of_run(
+    engine: "Engine",
+    run: str,
+    context: "AgentContext",
+    printer: Printer,
+    follow: bool,
+    values: bool,
+) -> None:
+    from stateward.audit.run import RunAudit, summary_of
+
+    audit = RunAudit(engine, run, context)
+    printer(audit.timeline(values=values))
+    while follow and audit.row.state.status == "running" and not audit.damage:
+        _wait(engine)
+        printer(audit.news(values=values))
+    if audit.damage:
+        raise StateIntegrityError(audit.damage)
+    summary = summary_of(engine, audit.row)
+    if summary.status == "running":
+        say("\nThe run has recorded no end: it is still at work, or it was killed.")
+    if summary.remedy:
+        say(f"\n{summary.remedy}")
+
+
+def _wait(engine: "Engine") -> None:
+    """A look at a remote store may be counted against a rate limit."""
+    engine.log.clock.sleep(0.25 if engine.log.backend.guarantees.local else 10)
+
+
+def _line(entry: "Entry", as_json: bool, *, whose: bool) -> str:
+    from stateward.audit.layout import told
+    from stateward.audit.model import plain
+    from stateward.log.values import to_json
+
+    if as_json:
+        return to_json(plain(entry))
+    by = f"  [{entry.actor}]" if entry.actor and (whose or entry.kind == "attempt") else ""
+    run = f"{entry.run}: " if whose and entry.run and entry.kind != "status" else ""
+    return f"{entry.time}  {entry.kind:<11} {run}{told(entry)}{by}".replace("\n", "\\n")

@@ -1,0 +1,78 @@
+"""What `audit`, `logs` and `cost` share: the filters, and drawing a report."""
+
+from collections.abc import Sequence
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from stateward.cli.options import Command
+from stateward.cli.output import show, show_table
+from stateward.clock import seconds, timestamp
+from stateward.errors import InvalidInputError
+from stateward.redact import redact
+
+if TYPE_CHECKING:
+    from stateward._engine import Engine
+    from stateward.audit.layout import Block
+
+with_values = click.option(
+    "--values", is_flag=True, help="Show results and actions too, as far as the gate allows."
+)
+
+
+def with_filter(command: Command) -> Command:
+    """Adds the filters and passes them as `only`. Put it below `with_engine`."""
+
+    @click.option("--since", metavar="TIME", help="A date or time, or how long ago, such as 2h.")
+    @click.option("--until", metavar="TIME", help="Likewise. A date alone includes that day.")
+    @click.option("--actor", default="", help="Any part of a user, workflow, job or run id.")
+    @click.option("--key", default="", metavar="PATTERN", help="Only entries about these keys.")
+    @click.option("--source", default="", metavar="PATTERN", help="Likewise for sources.")
+    @wraps(command)
+    def filtered(engine: "Engine", since: str | None, until: str | None, **options: Any) -> Any:
+        from stateward.audit.entries import Filter
+
+        now = engine.log.clock.now()
+        only = Filter(
+            since=_moment(since, "--since", now) if since else None,
+            until=_moment(until, "--until", now, 86399) if until else None,
+            **{name: options.pop(name) for name in ("actor", "key", "source")},
+        )
+        return command(engine, only=only, **options)
+
+    return filtered
+
+
+def _moment(text: str, what: str, now: float, rest_of_day: float = 0) -> float:
+    text = text.strip()
+    if text[-1:].isalpha() and ":" not in text:
+        try:
+            return now - seconds(text.lower().removesuffix("ago"), what)
+        except InvalidInputError:
+            pass  # The message about times says more.
+    return timestamp(text, what) + (rest_of_day if len(text) <= len("2026-03-01") else 0)
+
+
+def show_blocks(blocks: Sequence["Block"]) -> None:
+    from stateward.audit.entries import label
+    from stateward.audit.layout import Code, Diagram, Heading, Table, Text
+
+    for block in blocks:
+        match block:
+            case Heading(text, top):
+                show(redact(_one_line(text) if top else f"\n{_one_line(text)}"))
+            case Text(text):
+                show(redact(_one_line(text)))
+            case Code(text):
+                show(redact("\n".join(f"  {line}" for line in text.split("\n"))))
+            case Table(columns, rows):
+                show_table(columns, ([redact(str(cell)) for cell in row] for row in rows))
+            case Diagram(transaction):
+                arrows = [(t.time, t.source, t.target, label(t)) for t in transaction.transfers]
+                show_table(("time", "from", "to", "message"), arrows)
+
+
+def _one_line(text: str) -> str:
+    """So that stored text cannot pass for a line of the report."""
+    return text.replace("\n", "\\n")
