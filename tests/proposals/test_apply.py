@@ -1,4 +1,5 @@
 import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -216,6 +217,19 @@ def test_a_kind_can_need_approval(answer, notes):
     cli("approve", "r", *answer)
     assert cli_json(*APPLY)["runs"][0]["status"] == "finished"
     assert posted() == notes
+
+
+def test_an_approved_effect_is_performed_without_its_file():
+    configure("proposals: {approve: note}")
+    proposed()
+    cli(*APPLY, status=75)
+    cli("approve", "r")
+    with stateward.open() as state:
+        state.register_kind(runpy.run_path("kinds.py")["NOTE"])
+        for _ in range(2):
+            rules = Rules(approve=["note"])
+            Application(state._engine.runs, rules, stateward.AgentContext()).carry_on("r")
+    assert posted() == ["hello"]
 
 
 def test_a_read_only_run_asks_for_approval_through_apply():

@@ -115,6 +115,14 @@ class Application:
         self.report.head = str(self._gate.main.head())
         return self.report
 
+    def carry_on(self, name: str) -> Report:
+        """Performs the effects that waited in the store for a person, without their file."""
+        found = self._runs.read(name).found
+        if found and found.state.reason in ("approval", "in_doubt", _APPLYING):
+            self._run(name, [], {}, accepted=True)
+        self.report.head = str(self._gate.main.head())
+        return self.report
+
     def _read(self, data: bytes, where: str) -> list[Item]:
         entries, whole = Journal(where, self._log.codec.masters, self._log.clock).parse(data, where)
         if data[whole:].strip():
@@ -185,7 +193,7 @@ class Application:
         states = [
             item.record.payload for item in items if isinstance(item.record.payload, RunState)
         ]
-        claimed = states[-1] if states else RunState("", 0, "running", 0)
+        claimed = states[-1] if states else RunState("", 0, "paused", 0, reason="proposed")
         attempt.series, attempt.command = claimed.series, claimed.command
         report = RunReport(name)
 
