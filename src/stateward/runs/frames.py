@@ -109,6 +109,9 @@ class Frame:
             self._failed.setdefault((name, arguments), []).append(step)
 
     def released(self, pin: Pin, sources: Sequence[str]) -> None:
+        if not self.step and pin not in self.pins:  # No result will say that the run had it.
+            event = Event("released", dumps({"key": pin[0], "generation": pin[1]}))
+            self.attempt.mention(self.attempt.make(event))
         self.pins[pin] = None
         if pin[1] > 0:
             self.rely([pin], self.step)
