@@ -6,6 +6,7 @@ same line.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -23,9 +24,11 @@ _OUTERMOST = re.compile(r".*?#\d+(?=/|$)", re.DOTALL)
 
 
 class Disclosure:
-    """`given` are facts that the run is known to have had, though no record of its own says so."""
+    """`reads` are those between steps, each with the places from it to the end of its attempt."""
 
-    def __init__(self, gate: Gate, context: AgentContext, fold: RunFold, given: Iterable[Pin]):
+    def __init__(
+        self, gate: Gate, context: AgentContext, fold: RunFold, reads: Iterable[tuple[Pin, range]]
+    ) -> None:
         self._gate = gate
         self._context = context
         self._fold = fold
@@ -37,15 +40,15 @@ class Disclosure:
             for source, version in record.payload.edits:
                 self._edits.setdefault(source, set()).add(version)
         since: dict[Pin, int] = {}
-        for pin, place in sorted(self._holdings(), key=lambda held: held[1]):
+        for pin, place in sorted(self._holdings(reads), key=lambda held: held[1]):
             since.setdefault(pin, place)
-        # Where a fact was read between steps is not recorded, so it counts from the beginning.
-        between = [pin for r in fold.checkpoints.values() for pin in r.payload.relied]
-        since.update((pin, 0) for pin in (*between, *given) if pin not in since)
+        # What only a checkpoint knows of could have been read at any time before.
+        for checkpoint in fold.checkpoints.values():
+            since.update((pin, 0) for pin in checkpoint.payload.relied if pin not in since)
         self._unjudged = sorted(since.items(), key=lambda held: held[1], reverse=True)
         self._cut: tuple[int, str] | None = None
 
-    def _holdings(self) -> Iterator[tuple[Pin, int]]:
+    def _holdings(self, reads: Iterable[tuple[Pin, range]]) -> Iterator[tuple[Pin, int]]:
         fold = self._fold
         work: list[Record[Any]] = [*fold.results.values(), *fold.proposals.values()]
         # A step's inner steps are recorded before it is, and may have had what it had.
@@ -56,6 +59,11 @@ class Disclosure:
         for record in work:
             for pin in (*record.payload.relied, *getattr(record.payload, "wrote", ())):
                 yield pin, begins[_outermost(record.step)]
+        # Once all that followed a read has been done again, nothing is left of it.
+        places = sorted(fold.order[record.salt] for record in (*work, *fold.approvals.values()))
+        for pin, rest in reads:
+            if (at := bisect_left(places, rest.start)) < len(places) and places[at] in rest:
+                yield pin, places[at]
         for trace in fold.traces:
             for pin in trace.payload.touched:
                 yield pin, 0

@@ -16,7 +16,6 @@ from stateward.audit.run import RunAudit, summary_of
 from stateward.errors import StateIntegrityError
 from stateward.log import records as kinds
 from stateward.log.log import MAIN
-from stateward.memory.index import RunRow
 from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext
 
@@ -138,19 +137,18 @@ def _conflicts(engine: Engine, context: AgentContext) -> Iterator[Waiting]:
 
 def transactions(engine: Engine, *, limit: int = PAGE, offset: int = 0) -> list[Transaction]:
     """Those that this repository led or took part in, the most recently changed first."""
-    rows = [
-        row
-        for series in sagas.SERIES
-        for row in engine.runs.rows(series=series, limit=offset + limit)
-    ]
-    rows.sort(key=lambda row: row.updated, reverse=True)
-    found = (transaction(engine, row) for row in rows[offset : offset + limit])
-    return [each for each in found if each]
+    query = "SELECT name FROM runs WHERE name GLOB '{}*' ORDER BY +rowid DESC LIMIT ? OFFSET ?"
+    engine.gate.catch_up()
+    with engine.main.lock:
+        names = engine.main.fold.db.rows(query.format(sagas.PREFIX), (limit, offset))
+    return [found for (name,) in names if (found := transaction(engine, name))]
 
 
-def transaction(engine: Engine, row: RunRow) -> Transaction | None:
-    commits = Tail(engine.log, row.state.stream).commits()
-    return sagas.assemble(row.name, (record for commit in commits for record in commit.records))
+def transaction(engine: Engine, run: str) -> Transaction | None:
+    with engine.main.lock:
+        row = engine.main.fold.run(run)
+    commits = Tail(engine.log, row.state.stream).commits() if row else ()
+    return sagas.assemble(run, (record for commit in commits for record in commit.records))
 
 
 class StoreLog:

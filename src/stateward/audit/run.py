@@ -27,6 +27,7 @@ from stateward.runs.approvals import approval_id
 from stateward.runs.fold import RunFold
 from stateward.runs.holders import is_dead
 from stateward.runs.retention import ENDED
+from stateward.runs.transcript import transcript
 
 Line = tuple[Entry, Record[Any]]
 """An entry, and the record that holds its value if it has one."""
@@ -48,6 +49,8 @@ class RunAudit:
         self._states: list[Record[kinds.RunState]] = []
         self._trail_length = 0
         self._uses: dict[tuple[Pin, str], str] = {}
+        self._between: list[tuple[Pin, int, int]] = []
+        """Each fact that was read between steps, with its place and attempt."""
         self._disclosure: Disclosure | None = None
         self._read()
 
@@ -95,8 +98,10 @@ class RunAudit:
         if not (entry := entry_for(record)):
             return
         entry.run, entry.attempt = self.name, self.fold.epoch
-        if entry.kind == "refused":
-            self._name_source(entry)
+        self._name_source(entry)
+        if entry.kind == "released":
+            self._between.append((_pin(entry), self.fold.order[record.salt], entry.attempt))
+            self._uses.setdefault((_pin(entry), "read"), "")
         read = [self._use(entry, pin, "read") for pin in getattr(record.payload, "relied", ())]
         wrote = [self._use(entry, pin, "wrote") for pin in getattr(record.payload, "wrote", ())]
         self._lines += [(line, record) for line in (*read, entry, *wrote) if line]
@@ -196,11 +201,22 @@ class RunAudit:
             return "It is no longer part of the run, so what it relied on is not checked."
         return self.disclosure.withheld(record)
 
+    def transcript(self, step: str | None = None) -> list[dict[str, Any]]:
+        """The calls to a model. One that is withheld has only its step, model and usage."""
+        shown = []
+        for call in transcript(self.fold, step):
+            reason = self.withheld(self.fold.results[call["step"]])
+            kept = {name: call[name] for name in ("step", "model", "usage")} if reason else call
+            shown.append({**kept, "withheld": reason})
+        return shown
+
     @property
     def disclosure(self) -> Disclosure:
         if not self._disclosure:
-            given = [_pin(entry) for entry, _ in self._of_main if entry.kind == "released"]
-            self._disclosure = Disclosure(self._gate, self._context, self.fold, given)
+            order = self.fold.order
+            ends = {entry.attempt: order[record.salt] + 1 for entry, record in self._lines}
+            reads = [(pin, range(place, ends[attempt])) for pin, place, attempt in self._between]
+            self._disclosure = Disclosure(self._gate, self._context, self.fold, reads)
         return self._disclosure
 
     # The rest of the report.

@@ -20,6 +20,7 @@ _FORMATS = click.Choice(("table", "json", "markdown", "html"), case_sensitive=Fa
 @click.option("--format", "form", type=_FORMATS, help="Default: table.")
 @click.option("--limit", type=click.IntRange(0), help="The timeline's last entries. 0: all.")
 @click.option("--no-verify", is_flag=True, help="Without RUN: do not check every stream.")
+@click.option("--gh-aw", metavar="FOLDER", help="Join what `gh aw logs` or `audit` downloaded.")
 @with_values
 @as_json
 @with_engine
@@ -34,6 +35,7 @@ def command(
     form: str | None,
     limit: int | None,
     no_verify: bool,
+    gh_aw: str | None,
     values: bool,
     as_json: bool,
 ) -> None:
@@ -46,15 +48,18 @@ def command(
     Example:
       stateward audit order-1
       stateward audit --series nightly --format markdown >> "$GITHUB_STEP_SUMMARY"
+      stateward audit --gh-aw .github/aw/logs
       stateward audit --since 2d --key "order:*" --format html > audit.html
     """
     from stateward.audit import reports
+    from stateward.audit.gh_aw import join, read_folder
 
     if as_json and form not in (None, "json"):
         raise InvalidInputError(f"Choose either --json or --format {form}.")
     form = "json" if as_json else form or "table"
     if limit is None:
         limit = 0 if run and form in ("json", "html") else reports.PAGE
+    downloaded = read_folder(gh_aw) if gh_aw else []
     if run:
         report = reports.run_report(engine, run, context, only=only, limit=limit, values=values)
     else:
@@ -68,6 +73,8 @@ def command(
                 check=not no_verify,
                 progress=tick,
             )
+    if downloaded and report.chain.verdict != "damaged":
+        join(engine, report, downloaded)
     _print(report, form)
     if report.chain.verdict == "damaged":
         raise StateIntegrityError(report.chain.problem)
