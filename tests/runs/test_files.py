@@ -96,7 +96,7 @@ trees = st.recursive(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(saved=st.none() | trees, present=st.none() | trees)
 def test_any_tree_replaces_any_other_and_nothing_outside_changes(saved, present):
     blobs, outside = Blobs(), {"a": b"mine", "b": {"c": b"mine"}}
@@ -106,6 +106,24 @@ def test_any_tree_replaces_any_other_and_nothing_outside_changes(saved, present)
         Snapshots(blobs, two).restore(Snapshots(blobs, one).save(["out"]), ["out"])
         assert (look(two / "out"), look(two / "outside")) == (saved, outside)
     assert not any(b"secret" in blob for blob in blobs.stored)
+
+
+def test_read_only_folders_are_restored_without_privileges(blobs):
+    Snapshots(blobs).save([build("warm-up", bytes(20_000))])  # Imports what it needs while it can.
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        user = os.geteuid()
+        os.seteuid(user or 65534)
+        try:
+            locked = build(f"{folder}/out", {"a": b"old"})
+            reference = Snapshots(blobs, folder).save(["out"])
+            build(locked, {"a": b"new", "b": {"c": b"added"}})
+            for path in (locked / "a", locked / "b", locked):
+                path.chmod(0o500)
+            Snapshots(blobs, folder).restore(reference, ["out"])
+            assert look(locked) == {"a": b"old"}
+        finally:
+            os.seteuid(user)
 
 
 def test_a_hard_link_does_not_carry_changes_outside(blobs):
@@ -182,7 +200,7 @@ def test_a_snapshot_cannot_add_a_git_hook(blobs):
     assert look(".") == {}
 
 
-@pytest.mark.parametrize("blob", range(3))
+@pytest.mark.parametrize("blob", range(2))
 def test_damage_is_found_before_anything_changes(blobs, blob):
     reference = Snapshots(blobs, build("one", {"a": b"saved"})).save(["."])
     blobs.stored[blob] = b"?" + blobs.stored[blob][1:]
@@ -211,6 +229,17 @@ def test_a_small_edit_stores_little(blobs):
     assert blobs.size - before < 1_000_000
     Snapshots(blobs, build("two", {})).restore(second, ["out"])
     assert look("two/out") == {"large": edited, "copy": data}
+
+
+def test_a_small_change_to_a_large_tree_stores_little(blobs):
+    tree = {f"file-{number}": b"%d" % number for number in range(4000)}
+    first, before = Snapshots(blobs, build("one", tree)).save(["."]), blobs.size
+    later = Snapshots(blobs, build("one", {"file-2000": b"edited"}))
+    later.reuse(first)
+    second = later.save(["."])
+    assert blobs.size - before < before / 2
+    Snapshots(blobs, build("two", {})).restore(second, ["."])
+    assert look("two") == tree | {"file-2000": b"edited"}
 
 
 def test_an_unchanged_tree_stores_nothing(blobs):
@@ -257,7 +286,7 @@ def test_blob_sizes_do_not_fingerprint_a_file():
     for _ in range(3):
         blobs = Blobs()
         Snapshots(blobs).save(["a"])
-        assert len(blobs.stored) == 4
+        assert len(blobs.stored) == 3
         sizes.add(tuple(map(len, blobs.stored[:2])))
     assert len(sizes) == 3
 

@@ -1,21 +1,22 @@
 """What a snapshot holds. This is a stored format.
 
-A snapshot's reference names a small JSON blob, `_Root`. It lists the chunks of the manifest, a
-JSON object with a list of entries for each named path. The manifest is chunked as files are, so a
-small change to a large tree stores little of it again.
+The manifest is a JSON object with a list of entries for each named path. A snapshot's reference
+names a small JSON blob, `_Root`, which holds a short manifest itself and lists the chunks of a
+long one. So a small change to a large tree stores little of its manifest again.
 """
 
 import io
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from stateward.errors import StateIntegrityError
 from stateward.runs.files.chunks import Chunk, Chunks, digest
 
 _VERSION = 1
 _CHUNK_BYTES = 16 * 1024
+_SHORT_BYTES = 64 * 1024
 
 
 class Entry(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -37,15 +38,20 @@ class _Root(Struct):
     version: int
     seed: int = 0
     manifest: list[Chunk] = []
+    short: Raw = Raw(b"null")
 
 
 def write_manifest(chunks: Chunks, trees: Trees) -> str:
     """Stores nothing, and returns the same reference, if `chunks` has met these very trees."""
     chunks.flush()
     data = msgspec.json.encode(trees)
-    manifest = chunks.write(io.BytesIO(data), len(data), _CHUNK_BYTES)
-    chunks.flush()
-    root = msgspec.json.encode(_Root(_VERSION, chunks.seed, manifest))
+    head = _Root(_VERSION, chunks.seed)
+    if len(data) <= _SHORT_BYTES:
+        head.short = Raw(data)
+    else:
+        head.manifest = chunks.write(io.BytesIO(data), len(data), _CHUNK_BYTES)
+        chunks.flush()
+    root = msgspec.json.encode(head)
     if digest(root) not in chunks.roots:
         chunks.roots[digest(root)] = chunks.blobs.attach(root)
     return chunks.roots[digest(root)]
@@ -62,7 +68,7 @@ def read_manifest(chunks: Chunks, reference: str) -> Trees:
             )
         parts = dict(chunks.read(root.manifest))
         data = b"".join(parts[chunk.digest] for chunk in root.manifest)
-        trees = msgspec.json.decode(data, type=Trees)
+        trees = msgspec.json.decode(data or root.short, type=Trees)
     except msgspec.DecodeError as error:
         raise StateIntegrityError(f"The snapshot {reference} is damaged: {error}.") from error
     for entries in trees.values():
