@@ -15,15 +15,16 @@ import stateward
 
 EXAMPLE = ROOT / "examples/order_fulfilment"
 
-# Runs the command line, and sends itself SIGKILL at the given point. There is a point before and
-# after every commit to the store, and before and after every POST to the shop.
+# For each line of input, forks a process that runs the command line and sends itself SIGKILL at
+# the given point. There is one before and after every commit, and every POST to the shop.
 MORTAL = """
-import itertools, os, sys
-import httpx
+import itertools, json, os, sys
+import httpcore, httpx
+import stateward._engine, stateward.cli.commands.run
 from stateward.cli import main
 from stateward.stores.sqlite import SqliteStore
 
-fatal, points = sys.argv.pop(1), itertools.count()
+points = itertools.count()
 
 def point(name):
     if fatal in (str(next(points)), name):
@@ -41,7 +42,12 @@ def mortal(function, name):
 
 SqliteStore.save = mortal(SqliteStore.save, lambda *args: "commit")
 httpx.request = mortal(httpx.request, lambda method, url: method == "POST" and url.split("/")[-1])
-main()
+for line in sys.stdin:
+    fatal, *sys.argv[1:] = json.loads(line)
+    if not os.fork():
+        os.dup2(2, 1)
+        main()
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 """
 
 
@@ -79,10 +85,17 @@ def command(order):
     return ["run", str(EXAMPLE / "fulfil.py"), "--run", str(order)]
 
 
-def is_killed(point, order):
-    done = subprocess.run([sys.executable, "-c", MORTAL, str(point), *command(order)])
-    assert done.returncode in (0, -9)
-    return done.returncode == -9
+@pytest.fixture
+def is_killed(shop):
+    def is_killed(point, order):
+        print(json.dumps([str(point), *command(order)]), file=parent.stdin, flush=True)
+        status = int(parent.stdout.readline())
+        assert status in (0, -9)
+        return status == -9
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", MORTAL], **pipes) as parent:
+        yield is_killed
 
 
 def books():
@@ -108,7 +121,7 @@ def test_an_order_is_fulfilled(shop):
         }
 
 
-def test_killed_at_every_point_it_charges_once(shop):
+def test_killed_at_every_point_it_charges_once(is_killed):
     for point in itertools.count():
         was_killed = is_killed(point, order=point)
         assert "Charged 92.00" in cli(*command(point)).stdout
@@ -121,7 +134,7 @@ def test_killed_at_every_point_it_charges_once(shop):
     cli("verify")
 
 
-def test_it_pauses_and_alerts_while_the_risk_cannot_be_confirmed(shop, alerts):
+def test_it_pauses_and_alerts_while_the_risk_cannot_be_confirmed(shop, is_killed, alerts):
     assert is_killed("before charges", 1)
     shop.kill()
     assert "/risk/1' cannot be asked" in cli(*command(1), status=75).stderr
@@ -133,7 +146,9 @@ def test_it_pauses_and_alerts_while_the_risk_cannot_be_confirmed(shop, alerts):
 
 
 @pytest.mark.parametrize(("point", "done"), [("before", []), ("after", ["charges 1"])])
-def test_a_withdrawn_approval_stops_it_until_the_risk_is_checked_again(shop, point, done):
+def test_a_withdrawn_approval_stops_it_until_the_risk_is_checked_again(
+    shop, is_killed, point, done
+):
     assert is_killed(f"{point} charges", 1)
     set_risk(shop, "fraud")
     assert "stateward resolve 1 --redo risk" in cli(*command(1), status=75).stderr

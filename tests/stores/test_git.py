@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.cli import cli
 from support.git import GitServer, bare, basic, commit, git
 from support.gitea import new_repository
 from support.resume import kill_and_resume
@@ -441,6 +442,15 @@ def test_a_rewound_or_deleted_branch_is_not_pushed_back(remote, new, left):
     with pytest.raises(StateConflictError):
         store.save("main", 3, b"4")
     assert store.load("main", 0, 9).head == new().load("main", 0, 9).head == left
+
+
+def test_a_forced_rewind_is_refused_where_the_old_head_is_known(remote, monkeypatch):
+    monkeypatch.setenv("STATEWARD_STORE", f"git+file://{remote}")
+    for value in "12":
+        cli("state", "save", "key", "--source", "test", input=value)
+    git(remote, "update-ref", "refs/heads/stateward", "stateward~1")
+    cli("state", "load", "key", status=5)
+    cli("state", "save", "key", "--source", "test", input="3", status=5)
 
 
 def test_history_can_be_squashed_under_a_writer(remote, new):
