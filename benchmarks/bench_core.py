@@ -165,7 +165,7 @@ def child(engine, mode):
 
     def message(number):
         assert mode != "resume", "a finished step ran again"
-        return {"role": "assistant", "content": texts[number]} if texts else None
+        return {"speaker": "model", "text": texts[number]} if texts else None
 
     def stop():
         if mode in ("killed", "resume"):
@@ -176,7 +176,7 @@ def child(engine, mode):
     start = time.perf_counter()
     done = work()
     print(time.perf_counter() - start, flush=True)
-    assert not texts or [turn["content"] for turn in done] == texts
+    assert not texts or [turn["text"] for turn in done] == texts
     os._exit(0)
 
 

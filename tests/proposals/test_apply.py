@@ -341,12 +341,13 @@ def test_limits(rules, arguments, why):
     assert posted() == []
 
 
-def test_a_source_that_readers_would_call_must_be_listed():
-    line = forged(
-        "main", "fact", {**FACT, "source": "etag:http://127.0.0.1:1/", "source_version": "1"}
-    )
-    Path("p.jsonl").write_text(line)
-    assert "live_sources" in cli(*APPLY, status=5).stderr
+@pytest.mark.parametrize(
+    ("source", "why"), [("etag:http://127.0.0.1:1/", "live_sources"), ("file:../x", "workspace")]
+)
+def test_a_source_that_would_send_readers_elsewhere_is_refused(source, why):
+    fact = {**FACT, "source": source, "source_version": "1"}
+    Path("p.jsonl").write_text(forged("main", "fact", fact))
+    assert why in cli(*APPLY, status=5).stderr
 
 
 def test_a_file_as_windows_saves_it_or_a_kill_leaves_it():

@@ -97,12 +97,11 @@ def same(old: Any, new: Any) -> bool:
     if kind is not type(new):
         return kind is dict and is_model(new) and same(old, unpack(pack(new)))
     if kind is dict:
-        if len(old) != len(new):
-            return False
-        for key, other in zip(old, new, strict=True):
-            if key != other or (old[key] is not new[key] and not same(old[key], new[key])):
+        for key in old:
+            # The copy shares its strings with the caller's value, so `is` usually settles it.
+            if key not in new or (old[key] is not new[key] and not same(old[key], new[key])):
                 return False
-        return True
+        return [*old] == [*new]
     if kind is list:
         return len(old) == len(new) == _run(old, 0, new, 0)
     return bool(repr(old) == repr(new) if kind is float else old == new)

@@ -180,14 +180,14 @@ _BY_TEXT = ("datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid")
 
 
 def _outline(value: Any, depth: int) -> Any:
-    if value is None or isinstance(value, str | bool | float):
+    if value is None or isinstance(value, (str, bool, float)):
         return value
     if isinstance(value, int):
         return ["int", hex(value)]
     if depth > MAX_NESTING + 5:
         raise _UnstorableError("")
-    if isinstance(value, list | tuple):
-        return ["list", *(_outline(item, depth + 1) for item in value)]
+    if isinstance(value, (list, tuple)):
+        return ["list", *[_outline(item, depth + 1) for item in value]]
     if isinstance(value, dict):
         pairs = ([_outline(k, depth + 1), _outline(v, depth + 1)] for k, v in value.items())
         return ["dict", *sorted(pairs, key=lambda pair: repr(pair[0]))]

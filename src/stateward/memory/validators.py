@@ -91,6 +91,13 @@ BUILT_IN: Mapping[str, Validator] = {
 }
 
 
+def outside_workspace(source: str) -> bool:
+    """For sources that an untrusted party names: each reader would open that file."""
+    scheme, _, path = source.partition(":")
+    workspace = os.path.join(os.path.realpath(os.getcwd()), "")
+    return scheme == "file" and not os.path.realpath(path).startswith(workspace)
+
+
 def withdrawn_by(event: Mapping[str, Any]) -> list[str]:
     """The sources that a GitHub event takes away. Most events take none."""
     try:

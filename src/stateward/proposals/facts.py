@@ -11,7 +11,7 @@ from stateward.log.records import Event, Fact, Pin, Record, Source, Withdrawal
 from stateward.memory.client import source_change
 from stateward.memory.gate import Gate
 from stateward.memory.types import AgentContext
-from stateward.memory.validators import BUILT_IN
+from stateward.memory.validators import BUILT_IN, outside_workspace
 from stateward.memory.writes import Batch
 from stateward.proposals.checks import Item, Rules, fresh, marker
 
@@ -67,6 +67,8 @@ def _fact(fact: Fact, rules: Rules, context: AgentContext, numbers: dict[Pin, in
             f"{fact.key!r} rests on a source of the kind {scheme!r}, which proposals.live_sources "
             "does not list."
         )
+    if colon and outside_workspace(fact.source):
+        raise StateAccessDeniedError(f"The source {fact.source!r} is outside the workspace.")
     parents = tuple((pin[0], numbers.get(pin, pin[1])) for pin in fact.parents)
     return replace(fact, parents=parents, agent=context.agent, session=context.session)
 

@@ -9,6 +9,7 @@ import inspect
 import threading
 import typing
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stateward.errors import InvalidInputError, StepTimeoutError
@@ -96,9 +97,9 @@ async def in_thread(call: Callable[[], T]) -> T:
 
 
 def is_async(function: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-        type(function).__call__
-    )
+    if isinstance(call := type(function).__call__, FunctionType):  # An object that can be called.
+        return inspect.iscoroutinefunction(call)
+    return inspect.iscoroutinefunction(function)
 
 
 def return_type(function: Callable[..., Any]) -> Any:
