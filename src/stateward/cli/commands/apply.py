@@ -100,6 +100,9 @@ def applied(
             engine.kinds.register(defined)
     flags = [f"--allow={kind}" for kind in allow] + ([f"--kinds={kinds}"] if kinds else [])
     again = shlex.join(["stateward", "apply", file, *flags]) + engine.options
+    from stateward.sync.kinds import register
+
+    register(engine)
     application = Application(engine.runs, rules, caller, command=again, **options)
     if is_agent_output(data):
         return gh_aw.apply(application, data, file)

@@ -1,0 +1,376 @@
+"""What a target can be asked to do: push a commit, open a pull request, or run a command.
+
+Whatever is known to have written nothing is an outcome, and final. An error leaves the effect open,
+and the next delivery asks its probe. Commits are found again by a trailer, and a pull request by
+its branch, both of which come from the transaction.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from stateward.clock import seconds
+from stateward.errors import (
+    EffectNotDoneError,
+    InvalidInputError,
+    StateAccessDeniedError,
+    StateNotFoundError,
+)
+from stateward.redact import storable
+from stateward.sync import edits
+from stateward.sync.broker import Broker
+from stateward.sync.clone import Clone, GitError, cloned
+from stateward.sync.edits import Refusal
+from stateward.sync.messages import Order, Outcome, Verdict, digest
+from stateward.sync.plan import check_target
+from stateward.sync.settings import Command, Settings
+
+_GIT_TIMEOUT = 300.0
+_REVERT_TRIES = 5
+
+
+class Job(Struct, frozen=True):
+    transaction: str
+    name: str
+    instance: str
+    order: Order
+
+    @property
+    def ref(self) -> str:
+        return f"refs/heads/{self.order.target.branch}"
+
+    @property
+    def branch(self) -> str:
+        """A pull request's."""
+        return f"stateward-sync/{self.transaction}-{self.name}-{self.instance}"
+
+    def trailer(self, verb: str) -> str:
+        parts = f"{self.transaction} {self.name} {self.instance} {verb}"
+        return f"Stateward-Sync: {self.transaction} {digest(parts.encode())[:24]}"
+
+
+def _nothing_left(key: str) -> Outcome:
+    return Outcome("cancelled", "It was cut short before it wrote anything.")
+
+
+class Deed(Struct, frozen=True):
+    """Each function takes the effect's idempotency key."""
+
+    perform: Callable[[str], Outcome]
+    probe: Callable[[str], Outcome | None] | None = None
+    abandon: Callable[[str], Outcome] = _nothing_left
+    """Clears away what a `perform` that was cut short may have left."""
+    timeout: float | None = None
+
+
+class Actions(Protocol):
+    def action(self, job: Job) -> Deed: ...
+
+    def compensation(self, job: Job, result: dict[str, Any]) -> Deed: ...
+
+
+class RepositoryActions:
+    def __init__(self, settings: Settings, broker: Broker) -> None:
+        self._settings = settings
+        self._broker = broker
+        self._own = settings.own
+
+    def action(self, job: Job) -> Deed:
+        target = job.order.target
+        if target.command:
+            return self._command_deed(job, target.command, None)
+        assert target.change
+        timeout = _GIT_TIMEOUT + self._timeout(target.change.generate)
+        if target.commit:
+            commit = _final(partial(self._commit, job), "failed")
+            return Deed(commit, lambda _: self._find_commit(job), timeout=timeout)
+        opening = _final(partial(self._open_pull_request, job), "failed")
+        abandon = partial(self._abandon_pull_request, job)
+        return Deed(opening, lambda _: self._find_pull_request(job), abandon, timeout)
+
+    def compensation(self, job: Job, result: dict[str, Any]) -> Deed:
+        target = job.order.target
+        if target.compensation == "none":
+            kept = Outcome("undone", "Kept: the plan gives it no compensation.")
+            return Deed(lambda _: kept, lambda _: kept)
+        if target.compensation:
+            return self._command_deed(job, target.compensation, result)
+        undo = partial(self._revert if target.commit else self._close_pull_request, job)
+        # Both look first at what is left to do, so after a crash they can just be run again.
+        return Deed(_final(undo, "undo_failed"), lambda _: None, timeout=_GIT_TIMEOUT)
+
+    # The optimistic lock.
+
+    @contextmanager
+    def _clone(self) -> Iterator[Clone]:
+        with (
+            self._broker.token(self._own, contents="write") as token,
+            cloned(self._own, token) as git,
+        ):
+            yield git
+
+    def _check_out(self, git: Clone, job: Job) -> Outcome | None:
+        """Checks the request against this repository's own rules. Returns the news of a move."""
+        target = job.order.target
+        try:
+            check_target(job.name, target)
+        except InvalidInputError as error:
+            raise Refusal(str(error)) from error
+        for name in (target.command, target.compensation, target.change and target.change.generate):
+            if name and name != "none":
+                self._command(name)
+        try:
+            allowed = self._settings.branches or [git.default_branch()]
+            if not any(fnmatchcase(target.branch, pattern) for pattern in allowed):
+                raise Refusal(f"{target.branch} is not among the `branches` of {self._own}.")
+            if not git.find(job.ref):
+                raise Refusal(f"{self._own} has no branch {target.branch}.")
+            if (head := git.fetch(job.ref)) != target.sha:
+                return _moved(job, head)
+            git("checkout", "--quiet", "--detach", head)
+        except GitError as error:
+            raise EffectNotDoneError(str(error)) from error
+        return None
+
+    def _build(self, git: Clone, job: Job, message: str, key: str) -> str:
+        """Returns the new commit, or nothing if the files are as the plan wants them."""
+        change = job.order.target.change
+        assert change
+        edits.require_unchanged(git, change, job.order.planned)
+        edits.apply(git, change)
+        if change.generate:
+            try:
+                self._run(git, job, change.generate, None, key)
+            except edits.UnfinishedError as error:
+                raise Refusal(str(error)) from error
+        return edits.commit(git, change, f"{message.strip()}\n\n{job.trailer('do')}\n")
+
+    # A commit.
+
+    def _commit(self, job: Job, key: str) -> Outcome:
+        target = job.order.target
+        assert target.commit
+        with self._clone() as git:
+            if moved := self._check_out(git, job):
+                return moved
+            if not (commit := self._build(git, job, target.commit.message, key)):
+                return Outcome("applied", "There was nothing to change.", {"sha": target.sha})
+            try:
+                git.push((job.ref, target.sha, commit))
+            except GitError as error:
+                # The push may have landed with its answer lost.
+                if not _marked(git, head := git.fetch(job.ref), job.trailer("do")):
+                    if not error.refused:
+                        raise
+                    if head != target.sha:
+                        return _moved(job, head)
+                    raise Refusal(str(error)) from error
+        return _pushed(commit)
+
+    def _find_commit(self, job: Job) -> Outcome | None:
+        with self._clone() as git:
+            found = git.find(job.ref) and _marked(git, git.fetch(job.ref), job.trailer("do"))
+        return _pushed(found) if found else None
+
+    def _revert(self, job: Job, key: str) -> Outcome:
+        with self._clone() as git:
+            for _ in range(_REVERT_TRIES):
+                head = git.find(job.ref) and git.fetch(job.ref)
+                if not head or not (commit := _marked(git, head, job.trailer("do"))):
+                    return Outcome("undone", "The branch holds no commit of this transaction.")
+                if revert := _marked(git, head, job.trailer("undo")):
+                    return Outcome("undone", f"Reverted by {revert[:12]}.", {"sha": revert})
+                if not (revert := edits.revert(git, head, commit, job.trailer("undo"))):
+                    return Outcome("undone", "Someone had already taken the change back.")
+                try:
+                    git.push((job.ref, head, revert))
+                except GitError as error:
+                    if not error.refused:
+                        raise
+                    if git.find(job.ref) == head:
+                        raise Refusal(str(error)) from error
+                else:
+                    return Outcome("undone", f"Reverted by {revert[:12]}.", {"sha": revert})
+        raise Refusal(f"{job.order.target.branch} kept moving while {commit[:12]} was reverted.")
+
+    # A pull request.
+
+    def _open_pull_request(self, job: Job, key: str) -> Outcome:
+        target, ref = job.order.target, f"refs/heads/{job.branch}"
+        assert target.pull_request
+        with self._clone() as git:
+            if not git.find(ref):
+                if moved := self._check_out(git, job):
+                    return moved
+                if not (commit := self._build(git, job, target.pull_request.title, key)):
+                    return Outcome("applied", "There was nothing to change.", {"sha": target.sha})
+                try:
+                    git.push((job.ref, target.sha, target.sha), (ref, "", commit))
+                except GitError as error:
+                    if not error.refused:
+                        raise
+                    if (head := git.find(job.ref)) != target.sha:
+                        return _moved(job, head or target.sha)
+                    raise Refusal(str(error)) from error
+        wanted = {
+            "title": target.pull_request.title,
+            "body": target.pull_request.body,
+            "head": job.branch,
+            "base": target.branch,
+        }
+        try:
+            with self._broker.client(self._own, pull_requests="write") as client:
+                return _opened(client.post(f"/repos/{self._own}/pulls", wanted))
+        except (StateAccessDeniedError, StateNotFoundError, InvalidInputError) as error:
+            if found := self._find_pull_request(job):
+                return found
+            self._delete_branch(job)
+            raise Refusal(str(error)) from error
+
+    def _pull_request(self, job: Job) -> dict[str, Any] | None:
+        query = {"state": "all", "head": f"{self._own.partition('/')[0]}:{job.branch}"}
+        with self._broker.client(self._own, pull_requests="read") as client:
+            for pull in client.paginate(f"/repos/{self._own}/pulls", query):
+                # Gitea ignores the filter, and has only the label once the branch is gone.
+                head = pull["head"]
+                ours = str((head.get("repo") or {}).get("full_name")).lower() == self._own
+                if ours and job.branch in (head["ref"], head.get("label")):
+                    return dict(pull)
+        return None
+
+    def _find_pull_request(self, job: Job) -> Outcome | None:
+        return _opened(pull) if (pull := self._pull_request(job)) else None
+
+    def _abandon_pull_request(self, job: Job, key: str) -> Outcome:
+        self._delete_branch(job)
+        return Outcome("cancelled", "It was cut short before the pull request was opened.")
+
+    def _close_pull_request(self, job: Job, key: str) -> Outcome:
+        if not (pull := self._pull_request(job)):
+            return Outcome("undone", "No pull request had been needed.")
+        if pull["state"] == "open":
+            path = f"/repos/{self._own}/pulls/{pull['number']}"
+            try:
+                with self._broker.client(self._own, pull_requests="write") as client:
+                    pull = client.patch(path, {"state": "closed"}, idempotent=True)
+            except (StateAccessDeniedError, InvalidInputError) as error:
+                raise Refusal(str(error)) from error
+        if pull.get("merged_at"):
+            raise Refusal(f"{pull['html_url']} was merged. Revert it by hand.")
+        self._delete_branch(job)
+        return Outcome("undone", f"Closed {pull['html_url']}")
+
+    def _delete_branch(self, job: Job) -> None:
+        ref = f"refs/heads/{job.branch}"
+        with self._clone() as git:
+            if not git.find(ref):
+                return
+            if (head := git.fetch(ref)) != _marked(git, head, job.trailer("do")):
+                raise Refusal(f"The branch {job.branch} has someone else's commits, so it stays.")
+            try:
+                git.push((ref, head, ""))
+            except GitError as error:
+                if error.refused:
+                    raise Refusal(str(error)) from error
+                raise
+
+    # A command.
+
+    def _command(self, name: str) -> Command:
+        if name not in self._settings.commands:
+            raise Refusal(f"{self._own} has no command {name!r} under `sync:` in its settings.")
+        return self._settings.commands[name]
+
+    def _timeout(self, name: str) -> float:
+        command = self._settings.commands.get(name)
+        return seconds(command.timeout) if command else 0
+
+    def _command_deed(self, job: Job, name: str, undoing: dict[str, Any] | None) -> Deed:
+        success: Verdict = "applied" if undoing is None else "undone"
+
+        def check_out_head(git: Clone) -> None:
+            git("checkout", "--quiet", "--detach", git.fetch(job.ref))
+
+        def perform(key: str) -> Outcome:
+            with self._clone() as git:
+                if undoing is None and (moved := self._check_out(git, job)):
+                    return moved
+                try:
+                    if undoing is not None:
+                        check_out_head(git)
+                except GitError as error:
+                    raise EffectNotDoneError(str(error)) from error
+                output = self._run(git, job, name, undoing, key)
+            return Outcome(success, f"Ran {name}.", {"output": output})
+
+        def probe(key: str) -> Outcome | None:
+            command = self._command(name)
+            with self._clone() as git:
+                check_out_head(git)
+                given = _input(job, undoing)
+                status, output, _ = edits.run(command.probe, command, git.folder, given, key)
+            if status > 1:
+                raise edits.UnfinishedError(f"The probe of {name} exited with {status}.")
+            return None if status else Outcome(success, f"Ran {name}.", {"output": output})
+
+        command = self._settings.commands.get(name)
+        return Deed(
+            _final(perform, "failed" if undoing is None else "undo_failed"),
+            probe if command and command.probe else None,
+            timeout=_GIT_TIMEOUT + self._timeout(name),
+        )
+
+    def _run(
+        self, git: Clone, job: Job, name: str, undoing: dict[str, Any] | None, key: str
+    ) -> str:
+        command, given = self._command(name), _input(job, undoing)
+        status, output, said = edits.run(command.run, command, git.folder, given, key)
+        if status:
+            raise Refusal(f"The command {name} exited with {status}. {said}".strip())
+        return output
+
+
+def _final(perform: Callable[[str], Outcome], verdict: Verdict) -> Callable[[str], Outcome]:
+    def performed(key: str) -> Outcome:
+        try:
+            return perform(key)
+        except Refusal as refusal:
+            return Outcome(verdict, storable(str(refusal)))
+
+    return performed
+
+
+def _input(job: Job, undoing: dict[str, Any] | None) -> dict[str, Any]:
+    order = job.order
+    return {
+        "transaction": job.transaction,
+        "name": job.name,
+        "sha": order.target.sha,
+        "state": order.target.state,
+        "needs": order.needs,
+        "result": undoing,
+    }
+
+
+def _marked(git: Clone, head: str, trailer: str) -> str:
+    """The oldest: a later commit may quote its message."""
+    return git("rev-list", "--fixed-strings", f"--grep={trailer}", head).rpartition("\n")[2]
+
+
+def _moved(job: Job, head: str) -> Outcome:
+    target = job.order.target
+    detail = f"{target.branch} has moved from {target.sha[:12]} to {head[:12]}."
+    return Outcome("moved", detail, {"sha": head})
+
+
+def _pushed(commit: str) -> Outcome:
+    return Outcome("applied", f"Pushed {commit[:12]}.", {"sha": commit})
+
+
+def _opened(pull: dict[str, Any]) -> Outcome:
+    result = {"number": pull["number"], "url": pull["html_url"], "sha": pull["head"]["sha"]}
+    return Outcome("applied", f"Opened {pull['html_url']}", result)

@@ -1,0 +1,81 @@
+"""A throw-away clone of one repository."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from urllib.parse import quote
+
+from stateward.errors import StateServiceUnavailableError
+from stateward.stores.git.process import Git, environment
+from stateward.stores.git.remote import Address
+
+_SETTINGS = [
+    ("user.name", "github-actions[bot]"),
+    ("user.email", "41898282+github-actions[bot]@users.noreply.github.com"),
+    ("commit.gpgsign", "false"),
+    ("core.hookspath", os.devnull),
+    ("core.autocrlf", "false"),
+    ("gc.auto", "0"),
+    ("maintenance.auto", "false"),
+]
+
+
+class GitError(StateServiceUnavailableError):
+    @property
+    def refused(self) -> bool:
+        """The server said no to a push, so nothing was written."""
+        signs = ("rejected]", "error: 403", "Authentication failed", "could not read Username")
+        return any(sign in str(self) for sign in signs)
+
+
+class Clone:
+    def __init__(self, folder: str, repository: str, token: str) -> None:
+        server = os.environ.get("GITHUB_SERVER_URL", "").rstrip("/") or "https://github.com"
+        if server.startswith("http"):
+            server = server.replace("://", f"://x-access-token:{quote(token, safe='')}@", 1)
+        self.folder = folder
+        self._remote = Address(f"{server}/{repository}.git", "", folder).resolve()
+        origin = [("remote.origin.url", self._remote.url)]
+        self._git = Git(environment([*_SETTINGS, *self._remote.settings, *origin]), folder)
+        self("init", "--quiet", "--template=")
+
+    def __call__(self, *arguments: str, stdin: bytes = b"") -> str:
+        return os.fsdecode(self.raw(*arguments, stdin=stdin)).strip()
+
+    def raw(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        done = self._git.run(*arguments, stdin=stdin)
+        if done.returncode:
+            said = " ".join((done.stdout + done.stderr).decode(errors="replace").split())
+            raise GitError(f"git {arguments[0]} failed: {self._remote.scrub(said)[:1000]}")
+        return done.stdout
+
+    def find(self, ref: str) -> str:
+        """Where a ref points on the server, or nothing."""
+        lines = (line.split("\t") for line in self("ls-remote", "origin", ref).splitlines())
+        return next((sha for sha, name in lines if name == ref), "")
+
+    def default_branch(self) -> str:
+        first = self("ls-remote", "--symref", "origin", "HEAD").partition("\t")[0]
+        return first.removeprefix("ref: refs/heads/")
+
+    def fetch(self, ref: str) -> str:
+        """Takes the commits now, and the contents of files when they are needed."""
+        self("fetch", "--quiet", "--no-tags", "--filter=blob:none", "origin", ref)
+        return self("rev-parse", "FETCH_HEAD")
+
+    def push(self, *updates: tuple[str, str, str]) -> None:
+        """Sets each ref from an expected sha to a new one, all or none. An empty sha is no ref.
+
+        The lease makes the server's compare-and-swap use our sha, and not the one it announces.
+        Callers pass only descendants of the expected sha, so no history is ever rewritten.
+        """
+        leases = [f"--force-with-lease={ref}:{old}" for ref, old, _ in updates]
+        refs = [f"{new}:{ref}" for ref, _, new in updates]
+        self("push", "--porcelain", *["--atomic"] * (len(refs) > 1), *leases, "origin", *refs)
+
+
+@contextmanager
+def cloned(repository: str, token: str) -> Iterator[Clone]:
+    with TemporaryDirectory(prefix="stateward-sync-", ignore_cleanup_errors=True) as folder:
+        yield Clone(os.path.realpath(folder), repository, token)

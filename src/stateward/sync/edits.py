@@ -1,0 +1,149 @@
+"""Work inside a checkout: a plan's changes, their revert, and the target's own commands."""
+
+import os
+import shlex
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import msgspec
+
+from stateward.clock import seconds
+from stateward.errors import StatewardError
+from stateward.redact import redact
+from stateward.sync.clone import Clone, GitError
+from stateward.sync.plan import Commit, PullRequest, path_problem
+from stateward.sync.settings import Command
+
+MAX_OUTPUT_BYTES = 1_000_000
+
+_PASSED_ON = ("PATH", "HOME", "LANG", "TMPDIR", "CI", "SYSTEMROOT", "GITHUB_REPOSITORY")
+
+
+class Refusal(StatewardError):
+    """It cannot be done, and nothing of it is left outside the checkout."""
+
+
+class UnfinishedError(StatewardError):
+    """A command was stopped, so nobody knows how far it came."""
+
+
+def require_unchanged(git: Clone, change: Commit | PullRequest, planned: str) -> None:
+    """Planning again must not overwrite the very work that moved the branch."""
+    if not change.files or planned == git("rev-parse", "HEAD"):
+        return
+    try:
+        changed = git("diff-tree", "-r", "-z", "--name-only", "--end-of-options", planned, "HEAD")
+    except GitError as error:
+        raise Refusal(f"The branch no longer holds {planned[:12]}, as it did.") from error
+    if clash := sorted(set(changed.split("\0")) & set(change.files)):
+        raise Refusal(f"{clash[0]} was changed after the plan was made, and would be overwritten.")
+
+
+def apply(git: Clone, change: Commit | PullRequest) -> None:
+    path = ""
+    try:
+        for path, text in change.files.items():
+            file = _inside(git, path)
+            if text is None:
+                file.unlink(missing_ok=True)
+            else:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(text.encode())
+        for edit in change.replace:
+            file = _inside(git, path := edit.path)
+            data, old, new = file.read_bytes(), edit.old.encode(), edit.new.encode()
+            if b"\r\n" in data and b"\r" not in old + new:
+                old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n")
+            if old not in data:
+                raise Refusal(f"{path} does not hold {edit.old[:200]!r}.")
+            file.write_bytes(data.replace(old, new))
+    except OSError as error:
+        raise Refusal(f"Cannot change {path}: {error.strerror}.") from error
+
+
+def commit(git: Clone, change: Commit | PullRequest, message: str) -> str:
+    git("add", "--all")
+    # A file that the plan names is meant, whatever .gitignore says.
+    named = [path for path in change.files if os.path.lexists(os.path.join(git.folder, path))]
+    git("update-index", "--add", "-z", "--stdin", stdin="".join(f"{p}\0" for p in named).encode())
+    changed = git("diff-index", "--cached", "-z", "--name-only", "HEAD").split("\0")
+    for path in filter(None, changed):
+        if path.lower().startswith(".github") and (problem := path_problem(path)):
+            raise Refusal(f"The action {problem}.")
+    return _commit_index(git, message)
+
+
+def revert(git: Clone, head: str, commit: str, trailer: str) -> str:
+    git("checkout", "--quiet", "--force", "--detach", head)
+    try:
+        git("revert", "--no-commit", commit)
+    except GitError as error:
+        if "conflict" not in str(error).lower():
+            raise
+        raise Refusal(f"Later commits conflict with a revert of {commit[:12]}.") from error
+    subject = git("log", "-1", "--format=%s", commit)
+    return _commit_index(git, f'Revert "{subject}"\n\nThis reverts commit {commit}.\n\n{trailer}\n')
+
+
+def _commit_index(git: Clone, message: str) -> str:
+    if (tree := git("write-tree")) == git("rev-parse", "HEAD^{tree}"):
+        return ""
+    return git("commit-tree", "-p", "HEAD", tree, stdin=os.fsencode(message))
+
+
+def _inside(git: Clone, path: str) -> Path:
+    file = Path(git.folder, path)
+    if os.path.realpath(file) != str(file):
+        raise Refusal(f"{path} is, or goes through, a symbolic link.")
+    return file
+
+
+def run(
+    arguments: list[str], command: Command, folder: str, given: dict[str, Any], key: str
+) -> tuple[int, str, str]:
+    """Returns the exit status, the output, and the end of standard error. There is no shell."""
+    arguments = shlex.split(arguments[0]) if len(arguments) == 1 else arguments
+    env = {name: os.environ[name] for name in (*_PASSED_ON, *command.env) if name in os.environ}
+    with TemporaryFile() as stdin, TemporaryFile() as stdout, TemporaryFile() as stderr:
+        stdin.write(msgspec.json.encode(given))
+        stdin.seek(0)
+        try:
+            process = subprocess.Popen(
+                arguments,
+                cwd=folder,
+                env={**env, "STATEWARD_IDEMPOTENCY_KEY": key},
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise Refusal(f"Cannot run {arguments[0]}: {error.strerror}.") from error
+        try:
+            status = process.wait(seconds(command.timeout))
+        except subprocess.TimeoutExpired:
+            raise UnfinishedError(f"{arguments[0]} ran past its time-out.") from None
+        finally:
+            _stop(process)
+        if status < 0:
+            raise UnfinishedError(f"{arguments[0]} was killed by signal {-status}.")
+        stdout.seek(0)
+        stderr.seek(max(0, stderr.seek(0, os.SEEK_END) - MAX_OUTPUT_BYTES))
+        output, said = (
+            redact(file.read(MAX_OUTPUT_BYTES).decode(errors="replace")).strip()
+            for file in (stdout, stderr)
+        )
+    return status, output, said[-1000:]
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            if hasattr(os, "killpg"):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+        process.wait()

@@ -1,0 +1,103 @@
+"""`sync check`: what is late or failing, told once by webhook and kept up to date in one issue."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from stateward._engine import Engine
+from stateward.clock import iso, seconds
+from stateward.errors import StateNotFoundError
+from stateward.github.client import GitHubClient
+from stateward.github.runtime import code
+from stateward.log.backend import stream_name
+from stateward.log.entries import Entries
+from stateward.log.records import Event, Record
+from stateward.log.values import dumps, loads
+from stateward.sync.ledger import Ledger
+from stateward.sync.settings import Alerts
+
+_TITLE = "Cross-repository transactions need attention"
+_MARKER = "<!-- stateward sync check -->"
+_MOST_LISTED = 50
+
+
+class Alert(Struct, frozen=True):
+    kind: str
+    transaction: str
+    text: str
+
+
+class Health(Struct, frozen=True):
+    lag: float
+    """The longest that any message has now gone unanswered, in seconds."""
+    failure_rate: float
+    ended: int
+    alerts: list[Alert]
+
+
+def measure(engine: Engine, limits: Alerts) -> Health:
+    """A transaction that was compensated or is paused counts as a failure."""
+    now, alerts = engine.log.clock.now(), []
+    most = seconds(limits.lag, "The lag")
+    worst, ended, failed = 0.0, 0, 0
+    for ledger in Ledger.each(engine, now - seconds(limits.window)):
+        found = ledger.transaction()
+        if found.status == "paused":
+            alerts.append(Alert("paused", found.id, f"{found.id} is paused. {found.reason}"))
+        if found.status in ("applied", "compensated", "paused"):
+            ended, failed = ended + 1, failed + (found.status != "applied")
+            continue
+        waits = [(t.waiting_since, t.repository) for t in found.targets if t.waiting_since]
+        since, whom = min(waits, default=(found.updated, "`stateward sync resume`"))
+        worst = max(worst, now - since)
+        if now - since > most:
+            text = f"{found.id} has waited for {whom} since {iso(since)}."
+            alerts.append(Alert("lag", found.id, text))
+    if (rate := failed / (ended or 1)) > limits.failure_rate:
+        text = f"{failed} of {ended} recent transactions failed: over {limits.failure_rate:.0%}."
+        alerts.append(Alert("failure_rate", "", text))
+    return Health(round(worst, 3), rate, ended, alerts)
+
+
+def report(engine: Engine, health: Health, client: GitHubClient | None, repository: str) -> None:
+    """What was last said is kept in the store, so that nothing is said twice."""
+    engine.log.require_writable("An alert")
+    name = stream_name("data/sync", "check", readable=not engine.log.sealed)
+    stream = engine.log.stream(name, Entries())
+    stream.refresh()
+
+    def recall(what: str, default: Any) -> Any:
+        record = stream.fold.entries.get(what)
+        return loads(record.payload.data) if record else default
+
+    def remember(what: str, value: Any) -> None:
+        stream.append(lambda: [Record(Event("sync check", dumps(value)), step=what)])
+
+    alerts = health.alerts[:_MOST_LISTED]
+    current, told = [f"{a.kind} {a.transaction}" for a in health.alerts], recall("webhook", [])
+    if set(current) != set(told):
+        fresh = set(current) - set(told)
+        if not fresh or engine.log.notifier.alert("sync", "\n".join(a.text for a in alerts)):
+            remember("webhook", current)
+    body = "".join(f"- {code(alert.text[:1000])}\n" for alert in alerts)
+    number, posted = recall("issue", [0, ""])
+    if client and body != posted:
+        remember("issue", [_post(client, repository, number, body), body])
+
+
+def _post(client: GitHubClient, repository: str, number: int, body: str) -> int:
+    issues = f"/repos/{repository}/issues"
+    advice = "`stateward sync status ID` says what to do." if body else "All is well again."
+    fields = {"title": _TITLE, "body": f"{body}\n{advice}\n\n{_MARKER}"}
+    if not number:
+        # A job may have been killed between opening the issue and noting its number.
+        marked = (i for i in client.paginate(issues) if _MARKER in (i["body"] or ""))
+        number = next((i["number"] for i in marked if not i.get("pull_request")), 0)
+    if number:
+        try:
+            state = "open" if body else "closed"
+            client.patch(f"{issues}/{number}", {**fields, "state": state}, idempotent=True)
+            return number
+        except StateNotFoundError:
+            pass  # Someone deleted it.
+    return int(client.post(issues, fields)["number"]) if body else 0

@@ -1,0 +1,306 @@
+"""A transaction, kept as the orchestrator's run `sync:ID`.
+
+The plan is the run's one step, and the saga's progress its checkpoint. Replies wait in an inbox on
+the run's stream, which any job can add to without taking the run over. Each job adds its reply
+before it takes over, so of many that wake at once, the last sees every reply.
+"""
+
+import math
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stateward._engine import Engine
+from stateward.errors import RunFencedError, RunPausedError, StateConflictError, StateNotFoundError
+from stateward.log.records import Approval, Event, Record
+from stateward.log.values import dumps, loads
+from stateward.redact import storable
+from stateward.runs.approvals import approval_id
+from stateward.runs.attempt import Attempt
+from stateward.runs.checkpoints import materialise
+from stateward.runs.manager import Opening
+from stateward.runs.retention import ENDED
+from stateward.runs.run import Run
+from stateward.sync.courier import Letter
+from stateward.sync.messages import Label, Outcome
+from stateward.sync.plan import Plan, check_name
+from stateward.sync.saga import LegStatus, Progress, Saga, Send, Status
+
+PREFIX, SERIES = "sync:", "sync:plans"
+
+_PLAN = "plan#1"
+_APPROVAL_LIFETIME = 7 * 86400
+
+Decide = Callable[["Ledger", Saga], list[Send]]
+
+
+class TargetStatus(Struct, frozen=True):
+    name: str
+    repository: str
+    needs: list[str]
+    status: LegStatus
+    detail: str
+    sha: str
+    result: dict[str, Any]
+    waiting_since: float | None
+
+
+class Transaction(Struct, frozen=True):
+    """How a transaction stands."""
+
+    id: str
+    status: Status
+    reason: str
+    remedy: str
+    started: float
+    updated: float
+    targets: list[TargetStatus]
+    messages: dict[str, str] = {}
+    """By target, the messages that the workflow is to pass on itself, by `workflow_call`."""
+
+
+class _Beginning(Struct):
+    plan: Plan
+    instance: str
+    orchestrator: str
+
+
+class Ledger:
+    """The run as it stood when it was read."""
+
+    def __init__(self, engine: Engine, attempt: Attempt) -> None:
+        self.id = attempt.name.removeprefix(PREFIX)
+        self._engine = engine
+        self.attempt = attempt
+        if not (planned := attempt.fold.results.get(_PLAN)):
+            raise _not_found(self.id)
+        self._beginning = msgspec.convert(loads(planned.payload.value), _Beginning)
+        self._started = planned.payload.started
+
+    @classmethod
+    def read(cls, engine: Engine, id: str) -> "Ledger":
+        id = check_name(id.removeprefix(PREFIX), "A transaction's id")
+        try:
+            return cls(engine, engine.runs.read(PREFIX + id))
+        except StateNotFoundError:
+            raise _not_found(id) from None
+
+    @classmethod
+    def find(cls, engine: Engine, id: str, plan: Plan) -> "Ledger | None":
+        """The transaction that this same plan began earlier, if there is one."""
+        try:
+            ledger = cls.read(engine, id)
+        except StateNotFoundError:
+            return None
+        if ledger._beginning.plan != plan:
+            raise StateConflictError(f"The transaction {id} has another plan. Use a new id.")
+        return ledger
+
+    @classmethod
+    def create(cls, engine: Engine, id: str, plan: Plan, orchestrator: str) -> "Ledger":
+        beginning = _Beginning(plan, os.urandom(4).hex(), orchestrator)
+        with _run(engine, id, finish=False) as run:
+            run._steps.attempt.mark(lambda state: replace(state, series=SERIES))
+            run.step("plan", lambda: msgspec.to_builtins(beginning), critical=True)
+        ledger = cls.find(engine, id, plan)
+        assert ledger
+        return ledger
+
+    @classmethod
+    def each(cls, engine: Engine, since: float = math.inf) -> Iterator["Ledger"]:
+        """Every unfinished transaction, and those that finished `since`."""
+        for row in engine.runs.rows(series=SERIES):
+            wanted = row.state.status not in ENDED or row.updated >= since
+            if wanted and row.name.startswith(PREFIX) and row.state.status != "abandoned":
+                attempt = Attempt(engine.gate, row.name)
+                if _PLAN in attempt.fold.results:  # Its start may have been killed before that.
+                    yield cls(engine, attempt)
+
+    def saga(self) -> Saga:
+        """A copy, for the caller to change."""
+        fold, progress = self.attempt.fold, None
+        if newest := fold.newest_checkpoint():
+            stored = materialise(fold, newest.number).tree[0]
+            progress = msgspec.convert(stored, Progress)
+        return Saga(self._beginning.plan, self._beginning.instance, progress)
+
+    def transaction(self, saga: Saga | None = None) -> Transaction:
+        saga = saga or self.saga()
+        verdict, pause = saga.verdict(), self._pause(saga)
+        updated = self.attempt.found.updated if self.attempt.found else self._started
+        remedy = pause.remedy if pause else ""
+        return Transaction(
+            self.id, verdict.status, verdict.text, remedy, self._started, updated, describe(saga)
+        )
+
+    # The inbox.
+
+    def deliver(self, letter: Letter, late: bool) -> None:
+        """The first answer to a question stands."""
+        assert isinstance(letter.body, Outcome)
+        attempt, now = self.attempt, self._engine.log.clock.now()
+        outcome = replace(letter.body, detail=storable(letter.body.detail))
+        slot = _slot(letter.label, doubt=outcome.verdict == "in_doubt")
+
+        def decide() -> list[Record[Any]]:
+            if slot in attempt.fold.progress:
+                return [attempt.make(letter.transfer("received", now, "duplicate"))]
+            return [
+                attempt.make(letter.transfer("received", now, "late" if late else "")),
+                attempt.make(Event("progress", dumps(msgspec.to_builtins(outcome))), slot),
+            ]
+
+        attempt.stream.append(decide)
+
+    def answer(self, label: Label) -> Outcome | None:
+        inbox = self.attempt.fold.progress
+        record = inbox.get(_slot(label, doubt=False)) or inbox.get(_slot(label, doubt=True))
+        return msgspec.convert(loads(record.payload.data), Outcome) if record else None
+
+    # Compensations that an agent has proposed.
+
+    def ask_approval(self, step: str, reason: str) -> str:
+        """Returns the command that approves it."""
+        attempt, expires = self.attempt, self._engine.log.clock.now() + _APPROVAL_LIFETIME
+        action = dumps({"compensate": self.id, "reason": storable(reason)})
+        request = attempt.make(Approval(action, round(expires, 3)), step)
+        attempt.stream.append(lambda: [] if step in attempt.fold.approvals else [request])
+        return self._approve_command(attempt.fold.approvals[step])
+
+    def approvals(self, answer: str) -> list[Record[Approval]]:
+        now = self._engine.log.clock.now()
+        records = self.attempt.fold.approvals.values()
+        return [r for r in records if r.payload.answer == answer and now < r.payload.expires_at]
+
+    def _approve_command(self, record: Record[Approval]) -> str:
+        return self._engine.runs.advice(self.attempt).command(
+            "approve", "--id", approval_id(record)
+        )
+
+    # Writing.
+
+    def update(self, decide: Decide) -> tuple[Transaction, list[Send]]:
+        """Stores what `decide` does to the saga. If that is nothing, the run is not touched.
+
+        It raises `RunFencedError` if another job took over before anything was stored.
+        """
+        trial = self.saga()
+        decide(self, trial)
+        if trial.progress == self.saga().progress and self._is_told(trial):
+            return self.transaction(trial), []
+        stored = None
+        try:
+            with suppress(RunPausedError), _run(self._engine, self.id) as run:
+                run._steps.attempt.hold()
+                held = Ledger(self._engine, run._steps.attempt)
+                run.restore()
+                saga = held.saga()
+                sends = decide(held, saga)
+                held._tell(saga)
+                run.checkpoint(msgspec.to_builtins(saga.progress), critical=True)
+                stored = held.transaction(saga), sends
+                if pause := held._pause(saga):
+                    raise pause
+        except RunFencedError:
+            if not stored:
+                raise
+        assert stored
+        return stored
+
+    def _is_told(self, saga: Saga) -> bool:
+        pause, row = self._pause(saga), self.attempt.found
+        wanted = ("paused", pause.reason) if pause else ("finished", "")
+        return row is not None and (row.state.status, row.state.reason) == wanted
+
+    def _tell(self, saga: Saga) -> None:
+        """These records go into the checkpoint's commit."""
+        attempt, transaction = self.attempt, self.transaction(saga)
+        for record in self.approvals("approved"):
+            if saga.progress.backward and not record.payload.used:
+                attempt.mention(attempt.make(replace(record.payload, used=True), record.step))
+        if saga.progress.told == (news := f"{transaction.status} {transaction.reason}"):
+            return
+        saga.progress.told = news
+        shown = ("name", "repository", "needs", "status", "detail")
+        fields = {
+            "transaction": self.id,
+            "orchestrator": self._beginning.orchestrator,
+            "status": transaction.status,
+            "reason": transaction.reason,
+            "time": round(self._engine.log.clock.now(), 3),
+            "targets": [{key: getattr(t, key) for key in shown} for t in transaction.targets],
+        }
+        attempt.mention(attempt.make(Event("transaction", dumps(fields))))
+
+    def _pause(self, saga: Saga) -> RunPausedError | None:
+        """How the run is to be left. None finishes it."""
+        verdict, name = saga.verdict(), f"The transaction {self.id}"
+        resume, compensate = (_command(self._engine, v, self.id) for v in ("resume", "compensate"))
+        if verdict.reason == "compensation_failed":
+            remedy = (
+                f"Remove the cause, then try again:\n  {resume}\n"
+                f"Or undo a target by hand, and say so:\n  {compensate} --undone NAME"
+            )
+        else:
+            remedy = f"To go on as things now stand:\n  {resume}\nTo undo it all:\n  {compensate}"
+        asked = [] if saga.progress.backward else self.approvals("")
+        approve = "".join(
+            f"An agent proposes to undo it. Approve, or add --reject:\n  {command}\n"
+            for command in map(self._approve_command, asked[:1])
+        )
+        if verdict.status == "paused":
+            message = f"{name} is paused. {verdict.text}"
+            return RunPausedError(message, reason=verdict.reason, remedy=approve + remedy)
+        if verdict.status in ("applying", "compensating"):
+            remedy = f"{approve}A reply or the schedule continues it. To ask again now:\n  {resume}"
+            return RunPausedError(f"{name} is {verdict.status}.", reason="waiting", remedy=remedy)
+        if asked:
+            return RunPausedError(f"{name} is applied.", reason="approval", remedy=approve.strip())
+        return None
+
+
+def describe(saga: Saga) -> list[TargetStatus]:
+    return [
+        TargetStatus(
+            name,
+            saga.plan.targets[name].repository.lower(),
+            saga.plan.targets[name].needs,
+            leg.status,
+            leg.detail,
+            leg.sha,
+            leg.result,
+            leg.since if leg.status in ("asked", "undoing") else None,
+        )
+        for name, leg in saga.legs.items()
+    ]
+
+
+def _run(engine: Engine, id: str, *, finish: bool = True) -> Run:
+    opening = Opening(
+        name=PREFIX + id,
+        resume_from="latest",
+        deadline=math.inf,
+        command=lambda _: _command(engine, "resume", id),
+        finish=finish,
+    )
+    return Run(engine.runs, opening)
+
+
+def _command(engine: Engine, verb: str, id: str) -> str:
+    return shlex.join(["stateward", "sync", verb, id]) + engine.options
+
+
+def _slot(label: Label, *, doubt: bool) -> str:
+    """Doubt is no final answer: it holds only until the question is put anew."""
+    which = f"doubt {label.serial}" if doubt else f"{label.asks} {label.round}"
+    return f"reply/{label.name}/{which}"
+
+
+def _not_found(id: str) -> StateNotFoundError:
+    return StateNotFoundError(f"There is no transaction {id}. `stateward sync status` lists them.")

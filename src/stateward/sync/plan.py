@@ -1,0 +1,192 @@
+"""A plan: the targets, their order, and each one's action and compensation."""
+# ruff: noqa: RUF012 (msgspec copies an empty default for each instance)
+
+import os
+import re
+from graphlib import CycleError, TopologicalSorter
+from typing import Any, Literal, Self
+
+import msgspec
+
+from stateward.clock import seconds
+from stateward.config import Section
+from stateward.documents import convert, read_yaml
+from stateward.errors import InvalidInputError
+from stateward.log.values import dumps
+
+MAX_TARGETS = 1000
+MAX_PLAN_BYTES = 10_000_000
+
+Moved = Literal["replan", "pause", "compensate"]
+
+_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
+_REPOSITORY = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}/(?!\.\.?$)[A-Za-z0-9._-]{1,100}"
+_BAD_BRANCH = r"^[-/.]|[/.]$|/[/.]|\.\.|\.lock(/|$)|@\{|[\x00-\x20\x7f~^:?*[\\]"
+# A change to these would let a plan rewrite the rules by which its target judges plans.
+_PROTECTED = r"(?i)(^|/)\.git(/|$)|^\.github(/workflows(/.*)?|/stateward\.ya?ml)?$"
+
+
+class Replace(Section, frozen=True):
+    """Replaces every `old` in a file. The action fails if there is none."""
+
+    path: str
+    old: str
+    new: str
+
+
+class Commit(Section, frozen=True):
+    """Pushes one commit. It is undone by a revert."""
+
+    message: str
+    files: dict[str, str | None] = {}
+    """Whole files. None deletes one."""
+    replace: list[Replace] = []
+    generate: str = ""
+    """One of the target's commands, run last in the checkout. Its changes are committed too."""
+
+
+class PullRequest(Section, frozen=True):
+    """Opens a pull request. It is undone by closing it and deleting its branch."""
+
+    title: str
+    body: str = ""
+    files: dict[str, str | None] = {}
+    replace: list[Replace] = []
+    generate: str = ""
+
+
+class Target(Section, frozen=True):
+    """Has exactly one of `commit`, `pull_request` and `command`."""
+
+    repository: str
+    commit: Commit | None = None
+    pull_request: PullRequest | None = None
+    command: str = ""
+    """The name of a command in the target's own settings. A plan carries no command line."""
+    compensation: str = ""
+    """One of the target's commands, or `none`. By default, the action's own way back."""
+    needs: list[str] = []
+    branch: str = ""
+    sha: str = ""
+    """What the branch must point at. By default, where it pointed when the transaction began."""
+    on_moved: Moved | None = None
+    state: Any = None
+
+    @property
+    def change(self) -> Commit | PullRequest | None:
+        return self.commit or self.pull_request
+
+    def describe(self) -> tuple[str, str]:
+        """The action and its compensation, in words."""
+        if self.commit:
+            action, undo = f"commit {self.commit.message.splitlines()[0]!r}", "revert"
+        elif self.pull_request:
+            action, undo = f"pull request {self.pull_request.title!r}", "close, delete the branch"
+        else:
+            action, undo = f"command {self.command}", ""
+        chosen = self.compensation
+        return action, undo if not chosen else chosen if chosen == "none" else f"command {chosen}"
+
+
+class Plan(Section, frozen=True):
+    targets: dict[str, Target]
+    name: str = "sync"
+    state: Any = None
+    """Given to every target that has no `state` of its own."""
+    on_moved: Moved = "pause"
+    on_failure: Literal["compensate", "pause"] = "compensate"
+    timeout: float | str = "1h"
+    """How long a target has to answer."""
+    parallel: int = 20
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Self:
+        return convert(read_yaml(path), cls, os.fspath(path))
+
+    def checked(self) -> "Plan":
+        """The plan in the form in which it is stored. Raises if it cannot be carried out."""
+        for state in (self.state, *(t.state for t in self.targets.values() if type(t) is Target)):
+            dumps(state)
+        try:
+            data = msgspec.json.encode(self)
+        except (TypeError, UnicodeError) as error:
+            raise InvalidInputError(f"The plan holds a value that is not JSON: {error}") from error
+        if len(data) > MAX_PLAN_BYTES:
+            raise InvalidInputError(f"The plan is over the limit of {MAX_PLAN_BYTES:,} bytes.")
+        plan = convert(msgspec.json.decode(data), Plan, "The plan")
+        check_name(plan.name, "The plan's name")
+        if not 0 < len(plan.targets) <= MAX_TARGETS:
+            raise InvalidInputError(f"A plan needs between 1 and {MAX_TARGETS:,} targets.")
+        if plan.parallel < 1 or not seconds(plan.timeout, "timeout"):
+            raise InvalidInputError("The plan's `parallel` and `timeout` must be above 0.")
+        for name, target in plan.targets.items():
+            check_target(name, target)
+            if unknown := [need for need in target.needs if need not in plan.targets]:
+                raise InvalidInputError(f"{name} needs {unknown[0]!r}, which is not in the plan.")
+        plan.stages()
+        return plan
+
+    def stages(self) -> list[list[str]]:
+        """The targets by depth. Those of one stage do not depend on each other."""
+        sorter = TopologicalSorter({name: target.needs for name, target in self.targets.items()})
+        try:
+            sorter.prepare()
+        except CycleError as error:
+            circle = " -> ".join(error.args[1])
+            raise InvalidInputError(f"The targets need each other in a circle: {circle}.") from None
+        stages = []
+        while ready := sorter.get_ready():
+            stages.append(list(ready))
+            sorter.done(*ready)
+        return stages
+
+
+def check_name(name: str, what: str) -> str:
+    """Such a name is safe in a branch, a workflow's output and a diagram."""
+    if not re.fullmatch(_NAME, name) or re.search(_BAD_BRANCH, name):
+        raise InvalidInputError(
+            f"{what}, {name[:120]!r}, must be at most 100 letters and digits, with - _ or . "
+            "between them."
+        )
+    return name
+
+
+def check_repository(name: str) -> str:
+    """GitHub ignores letter case, so keys and messages use lower case."""
+    if not re.fullmatch(_REPOSITORY, name) or name.endswith(".git"):
+        raise InvalidInputError(f"{name[:220]!r} is not a repository. Write it as OWNER/NAME.")
+    return name.lower()
+
+
+def check_target(name: str, target: Target) -> None:
+    check_name(name, "A target's name")
+    check_repository(target.repository)
+    problem = ""
+    if sum(map(bool, (target.commit, target.pull_request, target.command))) != 1:
+        problem = "needs exactly one of `commit`, `pull_request` and `command`"
+    elif target.command and not target.compensation:
+        problem = "runs a command, so it needs a `compensation`: another command, or `none`"
+    elif target.sha and not re.fullmatch(r"(?i)[0-9a-f]{40}|[0-9a-f]{64}", target.sha):
+        problem = "needs its `sha` in full, as `git rev-parse` prints it"
+    elif re.search(_BAD_BRANCH, target.branch):
+        problem = f"names the branch {target.branch!r}, which git does not allow"
+    elif change := target.change:
+        subject = change.message if isinstance(change, Commit) else change.title
+        if not subject.strip() or "\0" in subject:
+            problem = "needs a message or a title"
+        elif not (change.files or change.replace or change.generate):
+            problem = "changes nothing: give it `files`, `replace` or `generate`"
+        elif not all(edit.old for edit in change.replace):
+            problem = "has a `replace` with an empty `old`"
+        for path in (*change.files, *(edit.path for edit in change.replace)):
+            problem = problem or path_problem(path)
+    if problem:
+        raise InvalidInputError(f"The target {name} {problem}.")
+
+
+def path_problem(path: str) -> str:
+    if re.search(r"[\x00-\x1f\\:]", path) or {"", ".", ".."} & set(path.split("/")):
+        return f"names {path!r}, which is not a plain path from the repository's root"
+    if re.search(_PROTECTED, path):
+        return f"would change {path!r}, which no plan may"
+    return ""

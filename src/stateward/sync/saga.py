@@ -1,0 +1,283 @@
+"""The orchestrator's decisions. No I/O: replies and the time come in, and messages to send go out.
+
+A *leg* is one target's part in the transaction.
+
+    forward    pending -> asked -> applied
+                                -> moved, failed        nothing was written
+                                -> timed_out, in_doubt  something may have been
+    backward   (exposed) -> undoing -> undone, kept, untouched
+                                    -> stuck
+
+Three rules carry the guarantees:
+
+- A leg is *exposed* from before its request is sent until its target has said that nothing is
+  left. Every exposed leg is cancelled on the way back, whether or not it ever answered.
+- A question is asked again, in the same round, until it is answered. A target acts once for each
+  round, and a new round begins only after a final no.
+- The state is stored before anything is sent, so a crash is one more way to lose a message.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stateward.clock import seconds
+from stateward.sync.messages import Label, Order, Outcome
+from stateward.sync.plan import Plan
+
+Status = Literal["applying", "applied", "compensating", "compensated", "paused"]
+LegStatus = Literal[
+    "pending",
+    "asked",
+    "applied",
+    "moved",
+    "failed",
+    "timed_out",
+    "in_doubt",
+    "undoing",
+    "undone",
+    "untouched",
+    "kept",
+    "stuck",
+]
+
+MAX_REPLANS = 3
+# GitHub lets an account create 80 things a minute, and each message draws a reply.
+SPACING, BURST = 2.0, 5
+
+_IN_FLIGHT = ("asked", "undoing")
+_BLOCKED = ("moved", "failed", "timed_out", "in_doubt")
+
+
+class Leg(Struct):
+    status: LegStatus = "pending"
+    detail: str = ""
+    exposed: bool = False
+    branch: str = ""
+    sha: str = ""
+    planned: str = ""
+    round: int = 1
+    undo_round: int = 1
+    replans: int = 0
+    serial: int = 0
+    """The place of its latest question among all of the transaction's."""
+    since: float = 0
+    """When that question was first sent."""
+    due: float = 0
+    result: dict[str, Any] = {}
+
+
+class Progress(Struct):
+    """What a checkpoint holds. A stored format: fields may only be added, with a default."""
+
+    legs: dict[str, Leg]
+    backward: bool = False
+    why: str = ""
+    serial: int = 0
+    busy_until: float = 0
+    told: str = ""
+    """The last status that the audit was given."""
+
+
+class Send(Struct, frozen=True):
+    label: Label
+    order: Order
+    at: float
+    expires: float
+
+
+class Verdict(Struct, frozen=True):
+    status: Status
+    reason: str = ""
+    """For a pause, a word for programs."""
+    text: str = ""
+
+
+class Saga:
+    def __init__(self, plan: Plan, instance: str, progress: Progress | None = None) -> None:
+        self.plan = plan
+        self.instance = instance
+        self.progress = progress or Progress({name: Leg() for name in plan.targets})
+        self.legs = self.progress.legs
+        self._timeout = seconds(plan.timeout)
+
+    def label(self, name: str) -> Label:
+        leg = self.legs[name]
+        if leg.status in ("undoing", "stuck"):
+            return Label(self.instance, name, "cancel", leg.undo_round, leg.serial)
+        return Label(self.instance, name, "request", leg.round, leg.serial)
+
+    def verdict(self) -> Verdict:
+        legs, progress = self.legs, self.progress
+        waiting = any(leg.status in _IN_FLIGHT for leg in legs.values())
+        if not progress.backward:
+            blocked = [name for name, leg in legs.items() if leg.status in _BLOCKED]
+            if blocked and not waiting:
+                return Verdict("paused", legs[blocked[0]].status, self._describe(blocked))
+            done = all(leg.status == "applied" for leg in legs.values())
+            return Verdict("applied" if done else "applying")
+        left = [name for name, leg in legs.items() if leg.exposed]
+        stuck = [name for name in left if legs[name].status == "stuck"]
+        if stuck and not waiting:
+            places = ", ".join(f"{name} ({self.plan.targets[name].repository})" for name in left)
+            text = f"{self._describe(stuck)} Not undone: {places}."
+            return Verdict("paused", "compensation_failed", text)
+        return Verdict("compensating" if left else "compensated", "", progress.why)
+
+    def _describe(self, names: list[str]) -> str:
+        more = [f"{len(names) - 5} more."] * (len(names) > 5)
+        return " ".join([*(f"{name}: {self.legs[name].detail}" for name in names[:5]), *more])
+
+    # What people and the orchestrator tell it.
+
+    def unpinned(self) -> list[str]:
+        waiting = (name for name, leg in self.legs.items() if leg.status == "pending")
+        return [] if self.progress.backward else [n for n in waiting if not self.legs[n].sha]
+
+    def pin(self, name: str, branch: str, sha: str) -> None:
+        leg = self.legs[name]
+        leg.branch = branch
+        leg.sha = leg.planned = self.plan.targets[name].sha.lower() or sha
+
+    def fail(self, name: str, status: LegStatus, detail: str) -> None:
+        leg = self.legs[name]
+        leg.status, leg.detail = status, detail
+        if self.plan.on_failure == "compensate":
+            self.turn_back(f"{name}: {detail}")
+
+    def turn_back(self, why: str) -> None:
+        if not self.progress.backward:
+            self.progress.backward, self.progress.why = True, why
+
+    def retry(self) -> None:
+        """A person's word that what stood in the way is gone."""
+        for name, leg in self.legs.items():
+            self.ask_again(name)
+            if leg.status == "stuck":
+                leg.status = "in_doubt"
+            elif leg.status in _BLOCKED and not self.progress.backward:
+                leg.planned = leg.sha if leg.status == "moved" else leg.planned
+                leg.status, leg.detail, leg.replans = "pending", "", 0
+
+    def ask_again(self, name: str) -> None:
+        if self.legs[name].status in _IN_FLIGHT:
+            self.legs[name].due = 0
+
+    def undone_by_hand(self, name: str, who: str) -> None:
+        leg = self.legs[name]
+        leg.status, leg.detail, leg.exposed = "undone", f"By hand, says {who}.", False
+
+    # Replies and time.
+
+    def advance(
+        self, answer: Callable[[Label], Outcome | None], now: float, resend: float
+    ) -> list[Send]:
+        for name, leg in self.legs.items():
+            if leg.exposed and leg.status != "applied":
+                self._hear(name, answer(self.label(name)), now)
+        for leg in self.legs.values():
+            if self.progress.backward and leg.status == "pending" and not leg.exposed:
+                leg.status = "untouched"
+        status: LegStatus = "undoing" if self.progress.backward else "asked"
+        ready = self._to_cancel() if self.progress.backward else self._to_ask()
+        flying = [n for n, leg in self.legs.items() if leg.status == status]
+        for name in ready[: max(0, self.plan.parallel - len(flying))]:
+            leg = self.legs[name]
+            self.progress.serial += 1
+            leg.status, leg.exposed, leg.serial = status, True, self.progress.serial
+            leg.since = leg.due = 0
+            flying.append(name)
+        return [self._send(name, now, resend) for name in flying if self.legs[name].due <= now]
+
+    def _hear(self, name: str, outcome: Outcome | None, now: float) -> None:
+        leg = self.legs[name]
+        if outcome and leg.status in ("undoing", "stuck"):
+            self._cancel_answered(name, outcome)
+        elif outcome:
+            self._request_answered(name, outcome)
+        elif leg.status in _IN_FLIGHT and now >= leg.since + self._timeout:
+            detail = f"No answer within {self._timeout / 60:g} minutes."
+            if leg.status == "asked":
+                self.fail(name, "timed_out", detail)
+            else:
+                leg.status, leg.detail = "stuck", detail
+
+    def _request_answered(self, name: str, outcome: Outcome) -> None:
+        leg, target = self.legs[name], self.plan.targets[name]
+        if outcome.verdict == "in_doubt":
+            if leg.status in ("asked", "timed_out"):
+                leg.status, leg.detail = "in_doubt", outcome.detail
+        elif outcome.verdict == "applied":
+            leg.status, leg.detail, leg.result = "applied", outcome.detail, outcome.result
+            if target.commit:
+                self._follow(name)
+        elif outcome.verdict == "moved":
+            leg.status, leg.detail, leg.exposed = "moved", outcome.detail, False
+            leg.round, leg.sha = leg.round + 1, str(outcome.result.get("sha", leg.sha))
+            rule = target.on_moved or self.plan.on_moved
+            if rule == "compensate":
+                self.turn_back(f"{name}: {outcome.detail}")
+            elif rule == "replan" and leg.replans < MAX_REPLANS:
+                leg.status, leg.replans = "pending", leg.replans + 1
+        elif outcome.verdict == "failed":
+            leg.exposed, leg.round = False, leg.round + 1
+            self.fail(name, "failed", outcome.detail)
+
+    def _follow(self, name: str) -> None:
+        """Our own commit does not count as a move for a later leg on the same branch."""
+        done, targets = self.legs[name], self.plan.targets
+        place = (targets[name].repository.lower(), done.branch)
+        for other, leg in self.legs.items():
+            same = (targets[other].repository.lower(), leg.branch) == place
+            if same and leg.status == "pending" and not leg.exposed and leg.sha == done.sha:
+                leg.sha = leg.planned = str(done.result.get("sha", done.sha))
+
+    def _cancel_answered(self, name: str, outcome: Outcome) -> None:
+        leg = self.legs[name]
+        leg.detail = outcome.detail
+        if outcome.verdict == "cancelled":
+            leg.status, leg.exposed = "untouched", False
+        elif outcome.verdict == "undone":
+            kept = self.plan.targets[name].compensation == "none"
+            leg.status, leg.exposed = "kept" if kept else "undone", False
+        else:
+            leg.status = "stuck"
+            leg.undo_round += outcome.verdict == "undo_failed"
+
+    def _to_ask(self) -> list[str]:
+        if any(leg.status in _BLOCKED for leg in self.legs.values()):
+            return []
+        return [
+            name
+            for name, leg in self.legs.items()
+            if leg.status == "pending"
+            and leg.sha
+            and all(self.legs[need].status == "applied" for need in self.plan.targets[name].needs)
+        ]
+
+    def _to_cancel(self) -> list[str]:
+        """The latest first, and none before all that depend on it, however indirectly."""
+        held: set[str] = set()
+        for stage in reversed(self.plan.stages()):
+            for name in stage:
+                if self.legs[name].exposed or name in held:
+                    held.update(self.plan.targets[name].needs)
+        ready = [
+            name
+            for name, leg in self.legs.items()
+            if leg.exposed and leg.status not in ("undoing", "stuck") and name not in held
+        ]
+        return sorted(ready, key=lambda name: -self.legs[name].serial)
+
+    def _send(self, name: str, now: float, resend: float) -> Send:
+        leg, target, progress = self.legs[name], self.plan.targets[name], self.progress
+        progress.busy_until = max(progress.busy_until, now) + SPACING
+        at = max(now, progress.busy_until - BURST * SPACING)
+        leg.since, leg.due = leg.since or at, at + resend
+        state = self.plan.state if target.state is None else target.state
+        needs = {need: self.legs[need].result for need in target.needs}
+        target = replace(target, branch=leg.branch, sha=leg.sha, state=state)
+        order = Order(target, leg.round, leg.planned, needs)
+        return Send(self.label(name), order, at, leg.since + self._timeout)

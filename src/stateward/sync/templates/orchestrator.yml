@@ -1,0 +1,88 @@
+name: Stateward sync
+
+# No concurrency group: it would drop replies, and jobs that wake together sort themselves out.
+on:
+  workflow_dispatch:
+    inputs:
+      command:
+        description: What to do
+        type: choice
+        options: [wake, dry-run, start, resume, compensate]
+        default: wake
+      argument:
+        description: The plan's file, or the transaction's id
+        default: .github/sync/plan.yml
+      message:
+        description: For replies. Leave it empty.
+      group:
+        description: For replies. Leave it empty.
+  repository_dispatch:
+    types: [stateward-sync-reply]
+  schedule:
+    # Makes up for lost messages. Each run bills a minute in a private repository.
+    - cron: "7,22,37,52 * * * *"
+
+permissions: {}
+
+jobs:
+  wake:
+    if: ${{ !inputs.command || inputs.command == 'wake' }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    permissions:
+      contents: write # the state branch
+      id-token: write # proves who sent a message
+      issues: write # the alert
+    outputs:
+      messages: ${{ steps.sync.outputs.messages }}
+    steps:
+      %STEPS%
+      - id: sync
+        name: Take a reply, or do what is due
+        run: exec stateward sync "$COMMAND"
+        env:
+          COMMAND: ${{ (inputs.message || github.event.client_payload.message) && 'receive' || 'resume' }}
+          GITHUB_TOKEN: ${{ github.token }}
+          STATE_ENCRYPTION_KEY: ${{ secrets.STATE_ENCRYPTION_KEY }}
+          STATEWARD_WEBHOOK: ${{ secrets.STATEWARD_WEBHOOK }}
+          STATEWARD_SYNC_KEY: ${{ secrets.STATEWARD_SYNC_KEY }}
+          STATEWARD_SYNC_TOKEN: ${{ secrets.STATEWARD_SYNC_TOKEN }}
+          STATEWARD_SYNC_APP_ID: ${{ vars.STATEWARD_SYNC_APP_ID }}
+          STATEWARD_SYNC_APP_KEY: ${{ secrets.STATEWARD_SYNC_APP_KEY }}
+      - name: Alert on lag and failures
+        if: ${{ !cancelled() && github.event_name == 'schedule' }}
+        continue-on-error: true # The issue is the alert. A red run would mail it every time.
+        run: stateward sync check --issue
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+          STATE_ENCRYPTION_KEY: ${{ secrets.STATE_ENCRYPTION_KEY }}
+          STATEWARD_WEBHOOK: ${{ secrets.STATEWARD_WEBHOOK }}
+
+  operate:
+    if: ${{ inputs.command && inputs.command != 'wake' }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    # Whoever may send a reply may also dispatch this job. Give the environment a required reviewer.
+    environment: stateward-sync
+    permissions:
+      contents: write # the state branch
+      id-token: write # proves who sent a message
+    outputs:
+      messages: ${{ steps.sync.outputs.messages }}
+    steps:
+      %STEPS%
+      - id: sync
+        name: Start, resume or compensate
+        run: |
+          if [ "$COMMAND" = dry-run ]; then exec stateward sync start --dry-run -- "$ARGUMENT"; fi
+          exec stateward sync "$COMMAND" -- "$ARGUMENT"
+        env:
+          COMMAND: ${{ inputs.command }}
+          ARGUMENT: ${{ inputs.argument }}
+          GITHUB_TOKEN: ${{ github.token }}
+          STATE_ENCRYPTION_KEY: ${{ secrets.STATE_ENCRYPTION_KEY }}
+          STATEWARD_WEBHOOK: ${{ secrets.STATEWARD_WEBHOOK }}
+          STATEWARD_SYNC_KEY: ${{ secrets.STATEWARD_SYNC_KEY }}
+          STATEWARD_SYNC_TOKEN: ${{ secrets.STATEWARD_SYNC_TOKEN }}
+          STATEWARD_SYNC_APP_ID: ${{ vars.STATEWARD_SYNC_APP_ID }}
+          STATEWARD_SYNC_APP_KEY: ${{ secrets.STATEWARD_SYNC_APP_KEY }}

@@ -1,0 +1,56 @@
+name: Stateward sync target
+
+on:
+  workflow_dispatch:
+    inputs:
+      message:
+        description: A sealed message from the orchestrator
+        required: true
+      group:
+        description: Messages of one group are handled in turn
+  repository_dispatch:
+    types: [stateward-sync]
+
+# If this drops a waiting message, the orchestrator sends it again.
+concurrency:
+  group: stateward-sync-${{ inputs.group || github.event.client_payload.group }}
+
+permissions: {}
+
+jobs:
+  receive:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    permissions:
+      contents: write # commits, and the state branch
+      pull-requests: write # opens and closes them
+      id-token: write # proves who sent the reply
+    outputs:
+      reply: ${{ steps.sync.outputs.reply }}
+    steps:
+      %STEPS%
+      - id: sync
+        name: Perform or undo the request
+        run: exec stateward sync receive > /dev/null
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+          STATE_ENCRYPTION_KEY: ${{ secrets.STATE_ENCRYPTION_KEY }}
+          STATEWARD_SYNC_TARGET_KEY: ${{ secrets.STATEWARD_SYNC_TARGET_KEY }}
+
+  # A job of its own, so that no command of this repository runs beside the token.
+  reply:
+    needs: receive
+    if: ${{ needs.receive.outputs.reply }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 10
+    permissions:
+      contents: read
+    steps:
+      %STEPS%
+      - name: Send the reply
+        run: exec stateward sync reply
+        env:
+          STATEWARD_SYNC_MESSAGE: ${{ needs.receive.outputs.reply }}
+          STATEWARD_SYNC_TOKEN: ${{ secrets.STATEWARD_SYNC_TOKEN }}
+          STATEWARD_SYNC_APP_ID: ${{ vars.STATEWARD_SYNC_APP_ID }}
+          STATEWARD_SYNC_APP_KEY: ${{ secrets.STATEWARD_SYNC_APP_KEY }}

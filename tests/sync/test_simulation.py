@@ -1,0 +1,44 @@
+"""STATEWARD_SYNC_SIMULATIONS=1000 pytest tests/sync/test_simulation.py -s runs the full batch."""
+
+import os
+from collections import Counter
+
+import pytest
+from support.sync_world import World, simulate
+
+from stateward.errors import StateExpiredError
+
+TRANSACTIONS = int(os.environ.get("STATEWARD_SYNC_SIMULATIONS", 60))
+
+
+@pytest.mark.timeout(0)
+def test_every_transaction_ends_applied_compensated_or_paused():
+    ends, faults = Counter(), Counter()
+    for seed in range(TRANSACTIONS):
+        try:
+            world, transaction = simulate(seed)
+            assert all(isinstance(e, StateExpiredError) for e in world.errors), world.errors
+        except Exception as error:
+            error.add_note(f"Replay it with support.sync_world.simulate({seed}).")
+            raise
+        ends[transaction.status] += 1
+        faults += world.counts
+    print(dict(ends), dict(faults))
+    assert set(ends) == {"applied", "compensated", "paused"}
+    assert set(faults) >= {"kills", "overlaps", "drops", "doubles", "delays", "reorderings"}
+
+
+@pytest.mark.parametrize("refuse", [set(), {("t1", "do")}], ids=["applied", "compensated"])
+def test_a_kill_at_each_point_in_turn_changes_no_outcome(refuse):
+    def play(kill_at):
+        world = World(targets=2)
+        world.refuse, world.kill_at, plan = refuse, kill_at, world.plan()
+        while not world.command(lambda hub: hub.start(plan, "x")):
+            pass
+        world.settle()
+        assert world.check("x", plan).status == ("compensated" if refuse else "applied"), kill_at
+        assert world.counts["kills"] == bool(kill_at)
+        return world.points
+
+    for point in range(1, play(None) + 1):
+        play(point)
