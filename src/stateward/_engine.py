@@ -40,6 +40,7 @@ class Engine:
         namespace = self.config.namespace() if namespace is None else namespace
         if proposals is None:
             proposals = os.environ.get("STATEWARD_PROPOSALS", "")
+        telemetry.configure(self.config.telemetry, sealed=bool(self.config.keys()))
         self.options = ""
         """What a suggested command needs in order to reach this store."""
         self._closing = ExitStack()

@@ -1,16 +1,19 @@
 """Logging, and the spans and metrics that are reported when OpenTelemetry is configured."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import logging
 
-Attributes = dict[str, str | int | float | bool]
+    from stateward._otel import Observer
 
 _OFF: AbstractContextManager[Any] = nullcontext()
-observer: Callable[[str, Attributes], AbstractContextManager[Any]] | None = None
+_ENDPOINTS = [f"OTEL_EXPORTER_OTLP_{signal}ENDPOINT" for signal in ("", "TRACES_", "METRICS_")]
+
+observer: "Observer | None" = None
 
 
 def logger(area: str) -> "logging.Logger":
@@ -20,6 +23,20 @@ def logger(area: str) -> "logging.Logger":
     return logging.getLogger(f"stateward.{area}")
 
 
-def span(name: str, **attributes: str | int | float | bool) -> AbstractContextManager[Any]:
-    """Times a `step`, `effect`, `commit`, `gate` or `model` call. An exception is its outcome."""
-    return observer(name, attributes) if observer else _OFF
+def configure(section: Any, *, sealed: bool) -> None:
+    """For the whole process. With no sign that telemetry is wanted, nothing is imported."""
+    if observer or section is not None or any(map(os.environ.get, _ENDPOINTS)):
+        from stateward._otel import start
+
+        start(section, sealed=sealed)
+
+
+def span(name: str, **attributes: str | int) -> AbstractContextManager[Any]:
+    """Times a `run`, `step`, `effect`, `commit`, `gate` or `model`. An exception is its outcome."""
+    return observer.span(name, attributes) if observer else _OFF
+
+
+def used(usage: Mapping[str, Any]) -> None:
+    """Counts a model's tokens, and notes them on the span that is open."""
+    if observer:
+        observer.used(usage)

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from stateward import telemetry
 from stateward.errors import InvalidInputError, StatewardError
 from stateward.log.records import Event, Fact, Pin
 from stateward.log.values import NULL, dumps
@@ -164,3 +165,5 @@ def annotate(*, usage: dict[str, Any] | None = None, tool: bool = False) -> None
     if isinstance(frame := current.get(), Frame):
         frame.usage = dumps(usage) if usage else frame.usage
         frame.tool = frame.tool or tool
+        if usage:
+            telemetry.used(usage)

@@ -154,8 +154,8 @@ class Run:
         self._watch()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._exits.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: Any) -> None:
+        self._exits.__exit__(type(error) if error else None, error, traceback)
         self._end(error)
 
     async def __aenter__(self) -> Self:
@@ -163,8 +163,8 @@ class Run:
         self._watch()
         return self
 
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._exits.close()
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: Any) -> None:
+        self._exits.__exit__(type(error) if error else None, error, traceback)
         await in_thread(lambda: self._end(error))
 
     @property
@@ -182,6 +182,7 @@ class Run:
         self._managed = ManagedObjects(self.memory, steps.advice)
 
     def _watch(self) -> None:
+        self._exits.enter_context(telemetry.span("run", run=self.id))
         self._exits.callback(current.reset, current.set(self._steps.body))
         self._exits.enter_context(flushing_on_signal(self._steps.attempt.flush_quietly))
 
