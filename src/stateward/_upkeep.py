@@ -168,10 +168,10 @@ def erase(engine: Engine, key: str, progress: Progress | None = None) -> int:
         pins = main.fold.resting_on(own)
     holders = 0
     for attempt in _attempts(engine, progress):
-        past = (record for commit in attempt.stream.history() for record in commit.records)
+        past = [record for commit in attempt.stream.history() for record in commit.records]
         if retention.depends_on([*attempt.fold.results.values(), *past], pins):
             attempt.take_over(upkeep=True)
-            attempt.commit(partial(retention.erase, attempt, key, pins))
+            attempt.commit(partial(retention.erase, attempt, key, pins, past))
             attempt.mark(lambda state: state)
             compact(log, attempt.stream.name, RunFold)
             holders += 1

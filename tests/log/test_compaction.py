@@ -205,7 +205,6 @@ def test_erasure_leaves_no_trace_and_the_chain_verifies():
             work(run)
         with state.run("between-steps") as run:
             run.step("copy", str, run.memory.get_state("address").value)
-            run.checkpoint("nothing")
     head = cli_json("verify")["head"]
     assert b"Secret Lane" in on_disk(".stateward")
     cli("state", "erase", "address")

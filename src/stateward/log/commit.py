@@ -61,7 +61,7 @@ def frame(header_line: bytes, body: bytes, codec: str, key: bytes | None) -> byt
         raise InvalidInputError(
             f"One commit cannot hold more than {MAX_BODY_BYTES:,} bytes. Write less at a time."
         )
-    packed = compress(body, codec)
+    packed = compress(body, codec) if _may_shrink(body) else body
     if len(packed) >= len(body):
         codec, packed = "none", body
     if key:
@@ -151,6 +151,14 @@ def decompress(packed: bytes, codec: str, limit: int = MAX_BODY_BYTES) -> bytes:
     if not inflater.eof:
         raise ValueError("it does not have the size that it states")
     return body
+
+
+def _may_shrink(body: bytes) -> bool:
+    """Media and archives do not, and gzip is at its slowest on them. A few samples tell."""
+    if len(body) < 1_000_000:
+        return True
+    sample = b"".join(body[at : at + 4096] for at in range(0, len(body), len(body) // 16))
+    return len(zlib.compress(sample, 1)) < 0.97 * len(sample)
 
 
 def _zstandard() -> Any:

@@ -24,7 +24,7 @@ from stateward.redact import storable
 
 _LATEST_TIME = 2**36
 _TRUSTED_RUNS = "sync:"  # Their state decides what is done to other repositories.
-_ENGINE_EVENTS = ("applied", "blocked", "proposals_refused", "resolved", "transfer")
+_ENGINE_EVENTS = ("applied", "blocked", "proposals_refused", "resolved", "transaction", "transfer")
 
 
 class Rules(Section, frozen=True):

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stateward.log.records import Checkpoint, Forget, Pin, Proposal, Record, Result
-from stateward.log.values import NULL
+from stateward.log.records import Checkpoint, Event, Forget, Pin, Proposal, Record, Result
+from stateward.log.values import NULL, loads
 from stateward.runs.attempt import Attempt
 from stateward.runs.checkpoints import materialise
 from stateward.runs.rewind import checkpoints_over
@@ -47,7 +47,9 @@ def depends_on(records: Iterable[Record[Any]], pins: Collection[Pin]) -> bool:
     return any(pin in pins for record in records for pin in _pins(record.payload))
 
 
-def erase(attempt: Attempt, key: str, pins: Collection[Pin]) -> list[Record[Any]]:
+def erase(
+    attempt: Attempt, key: str, pins: Collection[Pin], past: Iterable[Record[Any]]
+) -> list[Record[Any]]:
     """A value can pass from one step to the next unseen, so all after the first that had it goes.
 
     Each result leaves a marker, at which a replay pauses.
@@ -56,10 +58,9 @@ def erase(attempt: Attempt, key: str, pins: Collection[Pin]) -> list[Record[Any]
     work: list[Record[Any]] = [*fold.results.values(), *fold.proposals.values()]
     holders = [r for r in (*work, *fold.checkpoints.values()) if depends_on([r], pins)]
     first = min((fold.order[record.salt] for record in holders), default=len(fold.order))
-    # Facts read between steps are known only to the checkpoint that follows.
-    if depends_on(fold.traces, pins) or any(
-        isinstance(r.payload, Checkpoint) and not depends_on(work, pins) for r in holders
-    ):
+    # What was read between steps, or came from another run, could have reached any step.
+    unplaced = [record for record in past if isinstance(record.payload, Event | Forget)]
+    if depends_on(unplaced, pins):
         first = 0
 
     def later(records: Iterable[Record[Any]]) -> list[Record[Any]]:
@@ -96,4 +97,8 @@ def _pins(payload: object) -> Iterable[Pin]:
             return payload.relied
         case Forget():
             return payload.touched
+        case Event("released"):
+            match loads(payload.data):
+                case {"key": str(key), "generation": int(generation)}:
+                    return [(key, generation)]
     return ()
