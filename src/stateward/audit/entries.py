@@ -1,12 +1,12 @@
 """A record as a line of a timeline, and the filters over such lines."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
-from stateward.audit.model import Entry, Kind, Level, Target, Transfer
+from stateward.audit.model import Entry, Kind, Level, ModelUse, Target, Transfer
 from stateward.clock import iso
 from stateward.log import records as kinds
 from stateward.log.notes import describe
@@ -15,6 +15,7 @@ from stateward.memory.policy import matches
 from stateward.runs.fold import NOT_DONE
 
 T = TypeVar("T")
+Tokens = Annotated[int, Meta(ge=0, le=10**15)]
 
 _LAST_TIME = 253_402_300_799  # The end of the year 9999.
 _ROUTINE = ("deadline", "proposed", "waiting", "redo")
@@ -49,8 +50,14 @@ def _fits(name: str, pattern: str) -> bool:
 
 class Usage(Struct):
     model: str = ""
-    input_tokens: int = 0
-    output_tokens: int = 0
+    input_tokens: Tokens = 0
+    output_tokens: Tokens = 0
+
+    def add_to(self, totals: dict[str, ModelUse]) -> None:
+        total = totals.setdefault(self.model, ModelUse(self.model))
+        total.calls += 1
+        total.input_tokens += self.input_tokens
+        total.output_tokens += self.output_tokens
 
 
 class Verdict(Struct):

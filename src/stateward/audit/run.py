@@ -251,11 +251,7 @@ class RunAudit:
         used: dict[str, model.ModelUse] = {}
         paid = {(r.step, r.payload.started): r.payload for e, r in self._lines if e.model}
         for result in paid.values():
-            usage = parsed(result.usage, Usage) or Usage()
-            use = used.setdefault(usage.model, model.ModelUse(usage.model))
-            use.calls += 1
-            use.input_tokens += usage.input_tokens
-            use.output_tokens += usage.output_tokens
+            (parsed(result.usage, Usage) or Usage()).add_to(used)
         return list(used.values())
 
     def effects(self) -> list[model.EffectSummary]:

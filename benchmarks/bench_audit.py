@@ -1,0 +1,125 @@
+"""The audit on 10,000 runs and 100,000 facts, against the same on a tenth of that.
+
+A look at runs should take under twice as long on the large store. `verify` and the exports read
+everything, so their time grows with the store; their memory should not. Times of the first group
+are taken inside one process, where Python's start-up cannot hide a difference. Memory is the
+peak of the command's own pages, without the mapped SQLite files. It needs Linux.
+"""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from stateward._engine import Engine
+from stateward.audit import reports
+from stateward.cli import root
+from stateward.log.backend import stream_name
+from stateward.log.records import Approval, Attempt, Fact, Record, Result, RunState
+from stateward.log.values import dumps
+from stateward.memory.types import AgentContext
+from stateward.runs.fold import RunFold
+
+RUNS, FACTS_A_RUN, STEPS = 10_000, 10, 3
+PAUSED = 10
+"""One run in so many waits for approval."""
+
+
+def build(url, runs):
+    """Writes the records that runs would, but in three commits a run."""
+    with Engine(url) as engine:
+        for number in range(runs):
+            name, now, paused = f"run-{number}", time.time(), number % PAUSED == 0
+            keys = [f"order:{number}:{field}" for field in range(FACTS_A_RUN)]
+            stream = engine.log.stream(stream_name("runs", name), RunFold())
+            begun = RunState(stream.name, 1, "running", now)
+            engine.main.append([Record(begun, name)].copy)
+            result = Result("", dumps({"n": number}), now, 1, wrote=tuple((k, 1) for k in keys))
+            work = [Record(Attempt(1), name)]
+            work += [Record(result, name, f"work#{step + 1}") for step in range(STEPS)]
+            work += [Record(Approval(dumps("ship"), now + 86400), name, "ship#1")] * paused
+            head = (1, stream.append(work.copy).hash)
+            status = "paused" if paused else "finished"
+            ended = RunState(stream.name, 1, status, now, head=head, steps=STEPS, mirrored=True)
+            facts = [Record(Fact(k, 1, dumps({"n": number}), f"s{number}"), name) for k in keys]
+            engine.main.append([*facts, Record(ended, name)].copy)
+
+
+def command(*arguments):
+    def call(url):
+        result = CliRunner().invoke(root, [*arguments, "--store", url], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+
+    return call
+
+
+def inbox(url):
+    with Engine(url) as engine:
+        assert len(reports.inbox(engine, AgentContext()).items) == reports.PAGE
+
+
+def milliseconds(call, urls):
+    """Takes turns between the stores, so that a busy moment falls on both."""
+    times = {url: [] for url in urls}
+    for _ in range(15):
+        for url in urls:
+            start = time.perf_counter()
+            call(url)
+            times[url].append((time.perf_counter() - start) * 1000)
+    return [statistics.median(each) for each in times.values()]
+
+
+def streamed(*arguments):
+    """Seconds, and peak megabytes."""
+    start, peak = time.perf_counter(), 0
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-m", "stateward", *arguments], **quiet) as process:
+        while process.poll() is None:
+            with suppress(OSError, TypeError):  # It has just ended.
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peak = max(peak, int(re.search(r"RssAnon:\s*(\d+)", status)[1]))
+            time.sleep(0.02)
+    assert process.returncode == 0, arguments
+    return time.perf_counter() - start, peak / 1000
+
+
+def row(label, small, large, unit):
+    print(f"{label:<32}{small:>10.1f} {unit:<2}{large:>10.1f} {unit:<2}{large / small:>8.2f}")
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = folder
+        os.chdir(folder)
+        urls = ["sqlite:///small.db", "sqlite:///large.db"]
+        for url, runs in zip(urls, (RUNS // 10, RUNS), strict=True):
+            build(url, runs)
+        print(f"{'':<32}{f'{RUNS // 10:,} runs':>13}{f'{RUNS:,} runs':>13}{'ratio':>8}")
+        looks = {
+            "runs": command("runs"),
+            "runs --status paused": command("runs", "--status", "paused"),
+            "audit RUN": command("audit", "run-500"),
+            "the inbox's first page": inbox,
+        }
+        for label, call in looks.items():
+            row(label, *milliseconds(call, urls), "ms")
+        wholes = {
+            "verify": lambda url: ("verify", "--store", url),
+            "logs --all --json": lambda url: ("logs", "--all", "--json", "--store", url),
+            "copy to a file": lambda url: ("copy", url, f"{url[-8:]}.stateward"),
+        }
+        for label, arguments in wholes.items():
+            times, peaks = zip(*(streamed(*arguments(url)) for url in urls), strict=True)
+            row(f"{label}, time", *times, "s")
+            row(f"{label}, memory", *peaks, "MB")
+
+
+if __name__ == "__main__":
+    main()

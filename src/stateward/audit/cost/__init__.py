@@ -1,0 +1,1 @@
+"""What a month of runs would cost on each engine."""
