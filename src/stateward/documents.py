@@ -58,7 +58,7 @@ def parse_yaml(data: bytes | str, where: str, *, expand: bool = False) -> Any:
         def fetch_flow_collection_start(self, token: Any) -> None:
             if self.flow_level >= _MAX_NESTING:  # The scanner's cost is the square of this.
                 raise RecursionError
-            super().fetch_flow_collection_start(token)  # type: ignore[no-untyped-call]
+            super().fetch_flow_collection_start(token)
 
         def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
             node = super().compose_mapping_node(anchor)
