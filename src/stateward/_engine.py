@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 
 
 class Engine:
+    lent: "Engine | None" = None
+    """What `stateward run` opened. The script's own `stateward.open()` gets it too, so that what
+    it does there counts as part of the run."""
+
     def __init__(
         self,
         store: str | StateStoreClient | None = None,
@@ -108,6 +112,8 @@ class Engine:
             yield archive.runs
 
     def close(self) -> None:
+        if Engine.lent is self:
+            Engine.lent = None
         with self._closing:
             if self.main.wrote:
                 self.main.wrote = False

@@ -72,13 +72,14 @@ class State:
         _upkeep.erase(self._engine, key)
 
     def close(self) -> None:
-        self._engine.close()
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._engine.__exit__(kind, error, traceback)
+        if self._engine is not Engine.lent:
+            self._engine.__exit__(kind, error, traceback)
 
 
 def open(
@@ -93,6 +94,9 @@ def open(
 
     With `proposals`, a file's path, the store is only read, and writes go to that file.
     """
+    lent = Engine.lent
+    if lent and store in (None, lent.url) and not (config or namespace or proposals or clock):
+        return State(lent)
     return State(
         Engine(store, config=config, namespace=namespace, proposals=proposals, clock=clock)
     )

@@ -12,7 +12,7 @@ from stateward._engine import Engine
 from stateward.errors import StateIntegrityError, StateNotFoundError, StatewardError
 from stateward.log.codec import META
 from stateward.log.commit import Commit
-from stateward.log.compaction import compact
+from stateward.log.compaction import compact, is_compact
 from stateward.log.entries import Entries
 from stateward.log.fold import Fold
 from stateward.log.log import MAIN
@@ -96,21 +96,16 @@ def gc(engine: Engine, older_than: float = 0, progress: Progress | None = None) 
     for row in engine.runs.rows():
         if row.updated > log.clock.now() - older_than and older_than:
             recent.add(row.state.stream)
-        elif not _is_compact(engine, row.state.stream):
+        elif not (row.state.thinned and is_compact(log, row.state.stream)):
             retention.thin(Attempt(engine.gate, row.name), engine.config.state.retention_steps)
     for name in reversed(log.streams()):
-        if name not in recent and (name == MAIN or not _is_compact(engine, name)):
+        if name not in recent and (name == MAIN or not is_compact(log, name)):
             if progress:
                 progress(name)
             done.dropped_payloads += compact(log, name, _fold_of(name))
             done.compacted_streams += 1
     _scrub_index(engine)
     return done
-
-
-def _is_compact(engine: Engine, stream: str) -> bool:
-    page = engine.log.backend.load(stream, 0, 0)
-    return page.floor > 0 and page.head == page.floor + 1
 
 
 def _fold_of(stream: str) -> Callable[[], Fold]:
@@ -175,6 +170,8 @@ def erase(engine: Engine, key: str, progress: Progress | None = None) -> int:
             attempt.mark(lambda state: state)
             compact(log, attempt.stream.name, RunFold)
             holders += 1
+        elif attempt.stream.head().compacted and not is_compact(log, attempt.stream.name):
+            compact(log, attempt.stream.name, RunFold)  # An erasure may have been killed in it.
     compact(log, MAIN, Index)
     _scrub_index(engine)
     return holders

@@ -89,8 +89,8 @@ class Config(Section, frozen=True):
                 "Encryption is enabled, but there is no key. Set STATE_ENCRYPTION_KEY to the "
                 "output of `openssl rand -base64 32`."
             )
-        older = os.environ.get("STATE_ENCRYPTION_OLD_KEYS", "").replace(",", " ").split()
-        return [key, *older] if key else []
+        older = os.environ.get("STATE_ENCRYPTION_OLD_KEYS", "").replace(",", "\n").splitlines()
+        return [key, *filter(None, map(str.strip, older))] if key else []
 
     def compression(self) -> str:
         chosen = self.state.compression

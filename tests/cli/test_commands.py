@@ -155,3 +155,17 @@ def test_the_base_path_imports_no_driver_and_nothing_for_posix_only(monkeypatch)
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "msgspec" in loaded
     assert not loaded & {"httpx", "cryptography", "yaml", "rich", "asyncio", "termios", "resource"}
+
+
+def test_a_script_that_opens_the_store_itself_is_still_inside_its_run():
+    Path("flow.py").write_text(
+        "import stateward\n"
+        "def main(run):\n"
+        "    with stateward.open() as state:\n"
+        "        state.memory.put('k', 1, source='s')\n"
+        "    run.step('after', int)\n"
+    )
+    store = ("--store", "sqlite:///named.db")
+    for _ in range(2):
+        process("run", "flow.py", "--run", "r", *store)
+    assert [version["run"] for version in cli_json("state", "history", "k", *store)] == ["r"]

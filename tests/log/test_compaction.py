@@ -217,3 +217,27 @@ def test_erasure_leaves_no_trace_and_the_chain_verifies():
             assert run.restore() is None
             work(run)
         assert state.memory.put("address", "x", source="s").metadata.generation_id == 3
+
+
+def test_erasure_reaches_archived_history_and_can_be_killed_at_any_call():
+    configure("state: {compression: none}")
+    with stateward.open("sqlite:///start.db") as state:
+        for value in ("1 Secret Lane", "2 Secret Lane"):
+            state.memory.put("address", value, source="s")
+        with state.run("r") as run:
+            run.step("read", lambda: run.memory.get_state("address").value)
+        state.gc()
+    for number in itertools.count(1, 2):
+        os.mkdir(folder := str(number))
+        store = Faulty(shutil.copy("start.db", folder))
+        store.fail_at(number, Killed(), lasting=True)
+        try:
+            stateward.open(store).erase("address")
+        except Killed:
+            store.heal()
+            stateward.open(store).erase("address")
+        store.close()
+        assert b"Secret Lane" not in on_disk(folder)
+        if not store.failed:
+            break
+    assert number > 40

@@ -120,6 +120,13 @@ def test_priority_keeps_the_stronger_source_while_it_stands():
         assert memory.put("k", "guess", source="model-2").value == "guess"
 
 
+def test_an_outranked_write_is_no_way_to_read():
+    with governed("keys: k, conflict: priority, priority: crm, readers: 'billing-*'") as state:
+        state.memory.put("k", "private", source="crm")
+        with pytest.raises(StateAccessDeniedError, match="may not read"):
+            state.memory.put("k", "guess", source="model", context=BOB)
+
+
 def test_a_held_key_is_withheld_listed_and_resolved_with_both_values_kept():
     with governed("keys: k, conflict: hold, tier: degradable") as state:
         memory = state.memory

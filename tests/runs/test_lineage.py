@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 from support.cli import cli, cli_json
+from support.clock import FakeClock
+from support.faulty import Faulty
 from support.settings import configure
 from support.webhook import Webhook
 
@@ -152,3 +154,25 @@ def test_an_etag_is_asked_at_each_release(memory):
                 memory.get_state("page")
     with pytest.raises(stateward.StateConsistencyError):
         memory.put("page", 1, source=f"etag:{server.url}")
+
+
+def test_a_step_that_is_tried_again_after_a_lost_reply_writes_once():
+    def count():
+        seen = state.memory.get_state("count")
+        return state.memory.put("count", seen.value + 1, source="s").value
+
+    def lose_replies(method, stream, landed):
+        if method == "save" and landed:
+            store.down()
+            store.fault()
+
+    store = Faulty()
+    with stateward.open(store, clock=FakeClock()) as state:
+        state.memory.put("count", 0, source="s")
+        with state.run("r") as run:
+            store.fault = lose_replies
+            with pytest.raises(stateward.StateServiceUnavailableError):
+                run.step("count", count)
+            store.heal()
+            assert run.step("count", count) == 1
+        assert state.memory.release_state_for_use("count").value == 1

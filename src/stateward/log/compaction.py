@@ -37,7 +37,8 @@ def compact(log: Log, name: str, new_fold: Callable[[], Fold], *, rewrite: bool 
         try:
             return _compact(log, stream, rewrite)
         except CompactedError:
-            continue
+            if not rewrite:
+                return 0  # Another writer's snapshot serves as well.
     raise StateConflictError(f"Another process keeps compacting {name}. Try again later.")
 
 
@@ -78,6 +79,20 @@ def _compact(log: Log, stream: Stream[Fold], rewrite: bool) -> int:
     for blob in landed.records[0].payload.condemned:
         log.backend.trim(blob, 1)
     return dropped
+
+
+def is_compact(log: Log, name: str) -> bool:
+    """Whether only its snapshot is left. If so, it frees what a killed compaction left behind."""
+    page = log.backend.load(name, 0, 0)
+    if not page.floor or page.head > page.floor + 1:
+        return False
+    log.backend.trim(name, page.floor)  # Its shards.
+    condemned = archive.find_snapshot(log.codec, name, page.floor)[0].condemned
+    for blob in set(condemned).intersection(
+        log.backend.list(f"blobs/{name}/") if condemned else ()
+    ):
+        log.backend.trim(blob, 1)
+    return True
 
 
 def _material(

@@ -67,7 +67,7 @@ class GovernedStateClient:
         expires_at = None if ttl is None else self._gate.log.clock.now() + seconds(ttl, "ttl")
         fact = self._fact(key, value, source, tags, expires_at, if_generation, source_version)
         fact = replace(fact, parents=self._pins(derived_from))
-        return self._states(self._write([fact], context, _ANY_WRITE))[0]
+        return self._write([fact], context, _ANY_WRITE)[0]
 
     def put_state(
         self,
@@ -100,7 +100,7 @@ class GovernedStateClient:
             raise InvalidInputError(
                 f"if_generations names {sorted(unknown)}, which are not written."
             )
-        return self._states(self._write(facts, context, policy))
+        return self._write(facts, context, policy)
 
     def delete(
         self, key: str, *, if_generation: int | None = None, context: AgentContext | None = None
@@ -292,7 +292,7 @@ class GovernedStateClient:
 
     def _write(
         self, changes: Sequence[Change], context: AgentContext | None, policy: WritePolicy
-    ) -> list[Change]:
+    ) -> list[GovernedState]:
         gate, caller, scope = self._gate, self._context(context), scope_of(self._gate)
         for name in filter(None, (caller.agent, caller.session)):
             check_name(name, "name of an agent or session")
@@ -308,12 +308,12 @@ class GovernedStateClient:
         except StateAccessDeniedError as error:
             audit_refusal(gate, changes[0].key, caller, error, gate.deadline())
             raise
-        for change, outcome in zip(changes, outcomes, strict=True):
-            if isinstance(change, Fact) and change.source != getattr(outcome, "source", ""):
-                telemetry.logger("memory").warning(
-                    "%r keeps its value: a source of higher priority wrote it.", change.key
-                )
-        return outcomes
+        pairs = zip(changes, outcomes, strict=True)
+        return [
+            self._stored(change, outcome, caller)
+            for change, outcome in pairs
+            if isinstance(change, Fact) and isinstance(outcome, Fact)
+        ]
 
     def _commit(
         self, writes: Sequence[tuple[Change, AgentContext]], policy: WritePolicy
@@ -340,14 +340,16 @@ class GovernedStateClient:
             gate.freshness.until(deadline, lambda: gate.main.append(decide, deadline))
         return outcomes
 
-    def _states(self, outcomes: Sequence[Change]) -> list[GovernedState]:
-        gate, states = self._gate, []
-        for fact in outcomes:
-            assert isinstance(fact, Fact)
-            with gate.main.lock:
-                stored = gate.index.version(fact.key, fact.generation)
-            states.append(governed(fact, stored.time if stored else gate.log.clock.now()))
-        return states
+    def _stored(self, asked: Fact, fact: Fact, caller: AgentContext) -> GovernedState:
+        gate = self._gate
+        if fact.source != asked.source:
+            message = "%r keeps its value: a source of higher priority wrote it."
+            telemetry.logger("memory").warning(message, fact.key)
+            # That value is another's, so only the gate may hand it over.
+            return self.release_state_for_use(fact.key, caller)
+        with gate.main.lock:
+            stored = gate.index.version(fact.key, fact.generation)
+        return governed(fact, stored.time if stored else gate.log.clock.now())
 
 
 def default_caller() -> AgentContext:

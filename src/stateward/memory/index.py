@@ -193,6 +193,10 @@ class Index(Fold):
         """Live: each key's newest version, those it contests, and all of their ancestors."""
         heads = set(self._rows("SELECT key, generation FROM heads"))
         gone = set(self._rows("SELECT key, generation FROM versions WHERE fate != ''"))
+        # A fold that began at a snapshot has not seen all the versions that an erasure takes.
+        erased = dict(
+            self._rows("SELECT key, max(generation) FROM versions WHERE fate = 'erased' GROUP BY 1")
+        )
         salts = {
             salt
             for table in ("sources", "runs", "outbox")
@@ -210,8 +214,9 @@ class Index(Fold):
         def keep(record: Record[Any]) -> Keep:
             match record.payload:
                 case Fact(key, generation):
-                    pin = (key, generation)
-                    return "drop" if pin in gone else "live" if pin in needed else "history"
+                    if (key, generation) in gone or generation <= erased.get(key, 0):
+                        return "drop"
+                    return "live" if (key, generation) in needed else "history"
                 case kinds.Withdrawal(key, generation, cause):
                     pin = (key, generation)
                     live = cause == "erased" or pin in heads or pin in needed

@@ -51,6 +51,7 @@ class Attempt:
         self._interval = interval
         self._pace: Callable[[], float] = getattr(self.log.backend.store, "pace", float)
         self._pending: list[Record[Any]] = []
+        self._unsure: set[str] = set()
         self._spool: Journal | None = None
         self._timer: threading.Timer | None = None
         self._lock = threading.RLock()
@@ -108,7 +109,7 @@ class Attempt:
                 outbox = self.main.fold.outbox(self.name)
             before = self.fold.epoch
             self.stream.append(begin)
-            self.epoch, self._pending = epoch, []
+            self.epoch = epoch
             self._remove_spool(before)
             if outbox:
                 self.mark(lambda state: state)
@@ -183,30 +184,41 @@ class Attempt:
             if len(self._pending) >= _MOST_PENDING:
                 self.flush_quietly()
 
-    def record_with_facts(self, result: Record[kinds.Result], writes: Sequence[Write]) -> Batch:
-        """Commits a step's result and its writes as one."""
+    def record_with_facts(
+        self, result: Record[kinds.Result], writes: Sequence[Write]
+    ) -> kinds.Result:
+        """Commits a step's result and its writes as one, and returns the result that stands."""
         self.hold()
-        made: list[Any] = []
+        standing = result
 
         def decide() -> list[Record[Any]]:
+            nonlocal standing
             self._require_current_in_main()
+            # An earlier try that was reported as failed may have landed after all.
+            for landed in self._unmirrored() if result.step in self._unsure else ():
+                if landed.step == result.step:
+                    standing = landed
+                    return []
             batch = Batch(self.gate, writes)
             payload = replace(
                 result.payload,
                 relied=tuple(pin for pin in result.payload.relied if pin[1] > 0),
                 wrote=tuple((c.key, c.generation) for c in batch.outcomes),
             )
-            made[:] = batch, Record(payload, self.name, result.step, result.kind, result.salt)
-            return [*(self.make(change, result.step) for change in batch.changes), made[1]]
+            standing = Record(payload, self.name, result.step, result.kind, result.salt)
+            return [*(self.make(change, result.step) for change in batch.changes), standing]
 
-        self.main.append(decide)
-        batch: Batch = made[0]
+        try:
+            self.main.append(decide)
+        except BaseException:
+            self._unsure.add(result.step)
+            raise
         with self._lock:
             with self.stream.lock:
-                self._keep([made[1]])
+                self._keep([standing])
             if self.log.journal or result.payload.effect or len(self._pending) >= _MOST_PENDING:
                 self.flush()
-        return batch
+        return standing.payload
 
     def commit(self, decide: Callable[[], Sequence[Record[Any]]]) -> None:
         """Durable when it returns, as is all that was recorded before."""

@@ -150,7 +150,7 @@ class Steps:
         kind = "tool_output" if frame.tool or result.effect else "partial_result"
         record = self.attempt.make(result, frame.step, kind)
         if frame.batch and frame.batch.writes:
-            self.attempt.record_with_facts(record, frame.batch.writes)
+            result = self.attempt.record_with_facts(record, frame.batch.writes)
         else:
             self.attempt.record(record, critical=critical)
         if critical and self.attempt.log.journal:
@@ -228,18 +228,23 @@ class Steps:
         name = f"{'put' if isinstance(changes[0], Fact) else 'delete'}:{changes[0].key}"
         step = frame.allocate(name, digest)
         try:
-            if result := self.recorded(frame, step, digest, effect=False):
-                pairs = zip(changes, result.wrote, strict=True)
-                return [replace(change, generation=pin[1]) for change, pin in pairs]
-            self.begin(step)
-            result = Result(digest, NULL, round(self.clock.now(), 3))
-            record = self.attempt.make(result, step)
-            outcomes = self.attempt.record_with_facts(record, frame.derived(writes)).outcomes
-            self.executed += 1
-            return outcomes
+            if not (result := self.recorded(frame, step, digest, effect=False)):
+                self.begin(step)
+                record = self.attempt.make(Result(digest, NULL, round(self.clock.now(), 3)), step)
+                result = self.attempt.record_with_facts(record, frame.derived(writes))
+                self.executed += 1
+            pairs = zip(changes, result.wrote, strict=True)
+            return [self._as_stored(change, generation) for change, (_, generation) in pairs]
         except BaseException:
             frame.failed(name, digest, step)
             raise
+
+    def _as_stored(self, change: Change, generation: int) -> Change:
+        gate = self.attempt.gate
+        with gate.main.lock:
+            version = gate.index.version(change.key, generation)
+        stored = version.fact if version and isinstance(change, Fact) else None
+        return stored or replace(change, generation=generation)
 
 
 def _content(change: Change) -> Iterable[Any]:

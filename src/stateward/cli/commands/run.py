@@ -47,7 +47,7 @@ def command(
       stateward run examples/patrol.py --series patrol -- ~/src/project
     """
     run, series = chosen(run, series)
-    sys.argv = [file, *args]
+    sys.argv, type(engine).lent = [file, *args], engine
     script = load_script(file)
     if not callable(main := getattr(script, "main", None)):
         raise InvalidInputError(f"{file} has no function main(run).")
