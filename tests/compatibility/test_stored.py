@@ -1,0 +1,54 @@
+"""What any release stored must open, whole, in this one."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from compatibility.workload import KEYS, VALUE, Parcel, order
+from support.cli import cli, cli_json
+
+import stateward
+from stateward.log.records import FORMAT
+
+
+def restored(fixture, form):
+    if form == "sqlite":
+        shutil.copy(f"{fixture}.db", "state.db")
+    elif form == "archive":
+        cli("copy", f"{fixture}.archive", "sqlite:///state.db")
+    else:
+        subprocess.run(["git", "clone", "-q", "--mirror", f"{fixture}.bundle", "x.git"], check=True)
+        return f"git+file://{Path.cwd()}/x.git"
+    return "sqlite:///state.db"
+
+
+def recorded(order, *, urgent) -> Parcel:
+    raise AssertionError("a finished step ran again")
+
+
+@pytest.mark.parametrize("form", ["sqlite", "git", "archive"])
+@pytest.mark.parametrize("variant", ["plain", "sealed"])
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_fixture_opens_and_goes_on(version, variant, form, monkeypatch):
+    fixture = Path(__file__).with_name(f"format-{version}") / variant
+    head, key = Path(f"{fixture}.txt").read_text().split()
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", KEYS[1] * (variant == "sealed"))
+    monkeypatch.setenv("STATEWARD_STORE", restored(fixture, form))
+    assert cli_json("verify")["head"] == head
+    for name, status in {"revoked": 5, "expired": 5, "deleted": 3, "erased": 3, "tail": 0}.items():
+        cli("state", "load", name, status=status)
+    cli("approve", "--series", "deploy")
+    cli("resolve", "order", "--not-done")
+    cli("apply", f"{fixture}.jsonl")
+    with stateward.open() as state:
+        memory = state.memory
+        assert ascii([v.value for v in memory.history("value")]) == ascii(["older", VALUE])
+        assert ascii(memory.release_state_for_use("proposed").value) == ascii(VALUE)
+        with state.run("order") as run:
+            outcome = order(run, recorded, lambda amount, idempotency_key: idempotency_key)
+            assert outcome == (Parcel((7, 1)), b"attached " * 100, key)
+            assert [turn["turn"] for turn in run.restore()["turns"]] == list(range(8))
+        memory.revoke_source("first")
+        assert [s.key for s in memory.list_states()] == ["proposed", "tail", "value"]
+        state.verify([head])
