@@ -85,7 +85,7 @@ def install(venv, python, extras):
     # The command sees the packages that the job installed, and Stateward depends on none of them.
     create = [sys.executable, "-I", "-m", "venv", "--system-site-packages", venv]
     pip = [python, "-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
-    pip += ["--ignore-installed", f"{SOURCE}[{extras}]" if extras else SOURCE]
+    pip += ["--ignore-installed", "--no-compile", f"{SOURCE}[{extras}]" if extras else SOURCE]
     if subprocess.call(create) or subprocess.call(pip):
         fail("Stateward could not be installed. The cause is above.")
     if may_use_cache():

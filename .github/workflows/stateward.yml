@@ -83,7 +83,7 @@ jobs:
           path: .stateward/action
           persist-credentials: false
       - id: state
-        uses: ./.stateward/action
+        uses: ./.stateward/action # zizmor: ignore[self-repository] act cannot run `$/` yet
         with:
           run: ${{ inputs.run }}
           series: ${{ inputs.series }}
@@ -116,7 +116,7 @@ jobs:
           path: .stateward/action
           persist-credentials: false
       - id: state
-        uses: ./.stateward/action
+        uses: ./.stateward/action # zizmor: ignore[self-repository] act cannot run `$/` yet
         with:
           mode: apply
           series: ${{ inputs.series }}

@@ -1,10 +1,14 @@
 """The real action and workflows, run by act."""
 
+import re
+import subprocess
+
 import pytest
-from support.act import ACTION
+from support.act import ACTION, lint
 from support.cli import cli, cli_json
+from support.fake_github import FakeGitHub
 from support.gitea import Gitea
-from support.tools import wait_until
+from support.tools import ROOT, wait_until
 
 JOB = """
 import os, pathlib, time
@@ -89,3 +93,45 @@ def test_a_killed_job_resumes_from_its_artifacts_and_lands_in_git(act, project, 
         assert cli("state", "load", "total", "--store", store).stdout.strip() == "30"
         [run] = cli_json("runs", "--store", store)
         assert (run["id"], run["status"]) == ("nightly-1", "finished")
+
+
+@pytest.fixture
+def server(tmp_path):
+    """Stands for the git server: the action's default store is SERVER/OWNER/REPO."""
+    subprocess.run(["git", "init", "-q", "--bare", tmp_path / "octo" / "app"], check=True)
+    return f"file://{tmp_path}"
+
+
+def test_the_self_test_passes_and_so_does_its_continuation(act, server):
+    workflow = ".github/workflows/self-test.yml"
+    with FakeGitHub() as github:
+        options = {
+            "env": {"GITHUB_SERVER_URL": server, "GITHUB_API_URL": github.url},
+            "secrets": {"GITHUB_TOKEN": github.token()},
+        }
+        act.run(act.action, workflow, payload={"act": True}, run_id=7, **options)
+        [sent] = github.actions.dispatches
+        assert (sent["workflow"], sent["ref"]) == ("self-test.yml", "main")
+        assert sent["inputs"] == {"run-id": "gh-7"}
+
+        payload = {"act": True, "inputs": sent["inputs"]}
+        continued = act.run(act.action, workflow, payload=payload, run_id=8, **options)
+
+        assert "Success - Main The store has the work" in continued.output
+        assert len(github.actions.dispatches) == 1
+
+
+def test_the_documented_ten_lines_call_the_reusable_workflow(act, project, server, tmp_path):
+    page = (ROOT / "docs" / "actions.md").read_text()
+    caller = re.search(r"(?s)```yaml\n(on:.*?workflows/stateward\.yml.*?)```", page)[1]
+    path = project / ".github/workflows/agent.yml"
+    path.write_text(
+        caller.replace("OWNER/stateward", "stateward/stateward").replace("COMMIT", "1" * 40)
+    )
+    lint(path)
+    with FakeGitHub() as github:
+        env = {"OUTSIDE": tmp_path, "GITHUB_SERVER_URL": server, "GITHUB_API_URL": github.url}
+        secrets = {"GITHUB_TOKEN": github.token()}
+        act.run(project, ".github/workflows/agent.yml", env=env, secrets=secrets)
+
+    assert cli("state", "load", "total", "--store", f"git+{server}/octo/app").stdout == "30\n"

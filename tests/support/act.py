@@ -126,8 +126,14 @@ class Act:
         ]
         command += ["--artifact-server-path", self.artifacts, "--artifact-server-addr", "127.0.0.1"]
         command += ["--artifact-server-port", str(free_port()), "--container-daemon-socket", "-"]
-        command += ["--local-repository", f"{ACTION}={self.action}"]
-        command += ["--local-repository", f"{CHECKOUT.split()[0]}={self.folder / 'checkout'}"]
+        server = variables.get("GITHUB_SERVER_URL", "https://github.com")
+        for uses, source in (
+            (ACTION, self.action),
+            (CHECKOUT.split()[0], self.folder / "checkout"),
+        ):
+            command += [
+                f"--local-repository={name}={source}" for name in (uses, f"{server}/{uses}")
+            ]
         command += ["--job", job] if job else []
         command += [f"--env={name}={value}" for name, value in variables.items()]
         command += [f"--secret={name}={value or 'none'}" for name, value in secrets.items()]

@@ -29,19 +29,28 @@ _SCHEMES = {
 
 def connect(url: str) -> StateStoreClient:
     """Makes a client. It reaches the back end on first use, so a store that is down opens."""
-    match = re.match(r"([A-Za-z0-9-]+)[+:]", url)
-    if not match or match[1].lower() not in _SCHEMES:
-        raise InvalidInputError(
-            f"{redact(url)!r} is not a store URL. Write one like sqlite:///state.db or "
-            f"git+https://github.com/OWNER/REPO. The schemes are: {', '.join(_SCHEMES)}."
-        )
-    scheme = match[1].lower()
+    scheme = _scheme(url)
     module, extra = _SCHEMES[scheme]
     with needs(extra, f"The {scheme} store"):
         store: StateStoreClient = import_module(f"{__name__}.{module}").connect(
             scheme + url[len(scheme) :]
         )
     return store
+
+
+def extra_for(url: str) -> str:
+    """The extra that brings the store's driver, if it needs one."""
+    return _SCHEMES[_scheme(url)][1]
+
+
+def _scheme(url: str) -> str:
+    match = re.match(r"([A-Za-z0-9-]+)[+:]", url)
+    if not match or match[1].lower() not in _SCHEMES:
+        raise InvalidInputError(
+            f"{redact(url)!r} is not a store URL. Write one like sqlite:///state.db or "
+            f"git+https://github.com/OWNER/REPO. The schemes are: {', '.join(_SCHEMES)}."
+        )
+    return match[1].lower()
 
 
 def redact(text: str) -> str:

@@ -3,8 +3,10 @@
 import os
 
 from stateward._engine import Engine
+from stateward.audit import layout, markdown, reports
 from stateward.cli.action.job import Job
 from stateward.github import runtime
+from stateward.memory.client import default_caller
 from stateward.memory.index import RunRow
 from stateward.proposals.apply import Report
 from stateward.redact import redact
@@ -40,20 +42,21 @@ def announce_pause(row: RunRow) -> None:
 
 
 def of_run(engine: Engine, row: RunRow) -> str:
+    """Whoever can read the repository can read a summary, so a sealed run shows only its status."""
+    if not engine.log.sealed:
+        found = reports.run_report(engine, row.name, default_caller(), limit=reports.PAGE)
+        return markdown.markdown(layout.blocks(found))
     state = row.state
-    status = f"{state.status} ({state.reason})" if state.reason else state.status
-    cells = (row.name, status, str(state.steps), str(state.epoch), str(engine.main.head()))
+    cells = (row.name, f"{state.status} {state.reason}".strip(), str(state.steps))
     lines = [
         "### Stateward",
         "",
-        "| Run | Status | Steps | Attempt | Store's head |",
-        "|---|---|---|---|---|",
+        "| Run | Status | Steps |",
+        "|---|---|---|",
         f"| {' | '.join(map(runtime.cell, cells))} |",
+        "",
+        "The state is encrypted. With the key, `stateward audit` shows the rest.",
     ]
-    # Anyone who can read the repository can read a summary.
-    if state.message and not engine.log.sealed:
-        advice = f"{state.message}\n{state.remedy}".splitlines()
-        lines += ["", *(f"    {line}" for line in advice)]
     return redact("\n".join(lines)) + "\n"
 
 

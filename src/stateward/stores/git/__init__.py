@@ -61,6 +61,10 @@ class GitStore:
         if not self._use(lambda mirror: _update(mirror, append, text, f"{stream} {expected + 1}")):
             raise StateConflictError(f"The head of {stream} is not at position {expected}.")
 
+    def require_write_access(self) -> None:
+        """For `doctor`. It changes nothing, and cannot see a rule that protects the branch."""
+        self._use(lambda mirror: mirror.rehearse_push())
+
     def load(self, stream: str, after: int, limit: int) -> Page:
         def read(mirror: Mirror) -> Page:
             mirror.refresh()

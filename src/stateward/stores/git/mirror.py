@@ -173,6 +173,10 @@ class Mirror:
             self.reset()
         raise self._failure(done, StateServiceUnavailableError)
 
+    def rehearse_push(self) -> None:
+        """A server checks the right to push before it hears what is pushed."""
+        self._check(self._pusher.run("push", "--dry-run", _NAME, f":{self._branch}"))
+
     def is_bloated(self) -> bool:
         """Whether dead objects have piled up. Fetching the tip anew is cheaper than repacking."""
         objects = self._path / "objects"

@@ -1,0 +1,122 @@
+from typing import Any
+
+import click
+
+from stateward.cli.options import as_json
+from stateward.cli.output import say, show, show_json
+from stateward.errors import InvalidInputError
+
+
+@click.command()
+@click.option("--run", default="", metavar="COMMAND", help="Default: a starter script.")
+@click.option("--task", "tasks", multiple=True, metavar="NAME", help="An agent's task: triage, ...")
+@click.option("--public", is_flag=True, help="Encrypt the state, and cap and approve agents' work.")
+@click.option("--orchestrator", metavar="OWNER/REPO", help="Set up transactions led from there.")
+@click.option("--target", "targets", multiple=True, metavar="OWNER/REPO", help="One that it leads.")
+@click.option("--transport", default="workflow_dispatch", help="How transactions' messages travel.")
+@click.option("--repository", metavar="OWNER/REPO", help="This one. Default: from `origin`.")
+@click.option("--action", metavar="OWNER/REPO@REF", help="Default: where this was installed from.")
+@click.option("--store", default="", metavar="URL", help="Default: a branch of this repository.")
+@click.option("--force", is_flag=True, help="Replace files that differ, except the config.")
+@click.option("--dry-run", is_flag=True, help="Name the files, and write nothing.")
+@as_json
+def command(action: str | None, force: bool, dry_run: bool, as_json: bool, **wanted: Any) -> None:
+    """Write the config and workflows into this repository.
+
+    Run it again to add more. An existing config only gains the sections that it lacks.
+
+    \b
+    Examples:
+      stateward init --run "python agent.py"
+      stateward init --task triage --public
+      stateward init --orchestrator octo/library --target octo/app
+    """
+    from stateward.cli.init import places, templates, writing
+
+    wanted["repository"] = wanted["repository"] or places.repository()
+    wanted["store"] = wanted["store"] or click.get_current_context().find_root().params["store"]
+    steps = []
+    action = action or _usual_action(wanted["repository"], steps)
+    files: dict[str, str] = {}
+    sections = [templates.persistence(wanted["store"] or "", public=wanted["public"])]
+    for part in _parts(places.check_action(action), steps, **wanted):
+        sections.append(part.pop(templates.CONFIG, ""))
+        files |= part
+    root = places.root()
+    changes = writing.plan(root, files, sections, say, force=force)
+    for name, content in () if dry_run else changes.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content)
+    if as_json:
+        show_json({"files": sorted(changes), "action": action})
+    else:
+        verb = "Would write" if dry_run else "Wrote"
+        show("\n".join(f"{verb} {name}" for name in sorted(changes)) or "Nothing to change.")
+    if wanted["public"]:
+        steps.append(
+            "Make a key, and keep a copy of it: without it the state is lost.\n"
+            "  export STATE_ENCRYPTION_KEY=$(openssl rand -base64 32)\n"
+            '  echo "$STATE_ENCRYPTION_KEY" | gh secret set STATE_ENCRYPTION_KEY'
+        )
+    elif changes:
+        steps.append("Whoever can read the repository can read the state. --public encrypts it.")
+    say("\n".join([*steps, "Then run `stateward doctor`, and commit the files."]))
+
+
+def _usual_action(repository: str, steps: list[str]) -> str:
+    from stateward.cli.init import places
+
+    home, commit = places.installed_from()
+    if not home:
+        # Whoever owns a guessed name would get a write token, so it is the user's own.
+        home = f"{repository.partition('/')[0] or 'YOUR_ACCOUNT'}/stateward"
+        steps.append(
+            f"The workflows look for the action in {home}. Push Stateward there, or name its "
+            "place with --action OWNER/REPO@COMMIT."
+        )
+    return f"{home}@{commit or 'main'}"
+
+
+def _parts(
+    action: str,
+    steps: list[str],
+    *,
+    run: str,
+    tasks: tuple[str, ...],
+    public: bool,
+    orchestrator: str | None,
+    targets: tuple[str, ...],
+    transport: str,
+    repository: str,
+    store: str | None,
+) -> list[dict[str, str]]:
+    from stateward.cli.init import templates
+
+    parts = []
+    if run or not (tasks or orchestrator or targets):
+        parts.append(templates.job(run, store or "", action=action, public=public))
+    if tasks:
+        from stateward.agent import scaffold as agent
+
+        parts += [agent.files(task.strip().lower(), action=action, public=public) for task in tasks]
+        steps.append(
+            "Name the model, and give its key:\n"
+            "  gh variable set STATEWARD_MODEL --body PROVIDER:MODEL\n"
+            "  gh secret set MODEL_API_KEY"
+        )
+    if orchestrator or targets:
+        from stateward.sync import scaffold as sync
+
+        if not (orchestrator and targets and repository):
+            raise InvalidInputError(
+                "Transactions need --orchestrator, at least one --target, and --repository unless "
+                "this checkout's origin is on GitHub."
+            )
+        setup = f"- uses: {action}\n  with:\n    mode: install\n    extras: sync\n"
+        parts.append(
+            sync.files(
+                orchestrator, targets, repository=repository, setup=setup, transport=transport
+            )
+        )
+        steps.append(sync.next_steps(orchestrator, targets))
+    return parts

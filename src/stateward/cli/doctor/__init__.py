@@ -1,0 +1,1 @@
+"""The checks of `stateward doctor`. None of them changes anything."""

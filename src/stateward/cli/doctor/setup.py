@@ -1,0 +1,79 @@
+"""Checks the config, the key and the store, with this process's own credentials."""
+
+import os
+from collections.abc import Iterator
+
+from stateward import config, stores
+from stateward._engine import Engine
+from stateward.cli.doctor.finding import Finding
+from stateward.errors import EncryptionKeyError, StateAccessDeniedError, StatewardError
+from stateward.github import results, runtime
+from stateward.memory import policy
+from stateward.proposals.checks import Rules
+from stateward.proposals.registry import Registry
+
+_NEW_KEY = "export STATE_ENCRYPTION_KEY=$(openssl rand -base64 32)   # or the key that you have"
+_TOKEN = "env: {GITHUB_TOKEN: '${{ github.token }}'}"
+
+
+def check_config(settings: config.Config) -> Iterator[Finding]:
+    try:
+        policy.parse(settings.policy)
+        rules = config.section(settings.proposals, Rules, "proposals")
+    except StatewardError as error:
+        yield Finding("problem", "config", str(error))
+        return
+    for kind in (*rules.effects, *rules.approve):
+        try:
+            Registry()(kind)
+        except StatewardError as error:
+            yield Finding("warning", "config", str(error), "kinds: FILE.py   # on the apply step")
+
+
+def check_store(settings: config.Config, url: str, namespace: str | None) -> Iterator[Finding]:
+    try:
+        sealed = bool(settings.keys())
+    except StatewardError as error:
+        yield Finding("problem", "key", str(error), _NEW_KEY)
+        return
+    shown = stores.redact(url)
+    try:
+        with Engine(url, config=settings, namespace=namespace) as engine:
+            engine.gate.catch_up()
+            written = bool(engine.log.identity())
+            engine.log.prepare(writing=written)
+            if written:
+                yield Finding("ok", "store", f"{shown} answers, at head {engine.main.head()}.")
+                yield Finding("ok", "key", "It opens the store." if sealed else "None is needed.")
+            else:
+                yield Finding("warning", "store", f"{shown} is empty. The first write starts it.")
+            yield from _check_back_end(engine)
+    except StatewardError as error:
+        subject = "key" if isinstance(error, EncryptionKeyError) else "store"
+        has_token = os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN")
+        on_github = url.lower().startswith(("git+origin", "git+http", "github-", "artifact:"))
+        needs_token = runtime.in_actions() and on_github and not has_token and subject == "store"
+        yield Finding("problem", subject, str(error), _TOKEN if needs_token else "")
+
+
+def _check_back_end(engine: Engine) -> Iterator[Finding]:
+    store, url = engine.log.backend.store, engine.url.lower()
+    for warning in getattr(store, "warnings", tuple)():
+        yield Finding("warning", "store", warning)
+    if runtime.in_actions() and url.startswith("sqlite:"):
+        yield Finding(
+            "warning",
+            "store",
+            "It is a file, which a hosted runner loses when the job ends.",
+            "state_persistence: {engine: git}   # in .github/stateward.yml",
+        )
+    if engine.log.journal:
+        yield Finding("ok", "permission", "This job only proposes, and needs no write access.")
+    elif url.startswith("artifact:") and runtime.in_actions() and not results.available():
+        yield Finding("problem", "token", results.NO_RUNTIME_TOKEN)
+    elif check := getattr(store, "require_write_access", None):
+        try:
+            check()
+            yield Finding("ok", "permission", "These credentials may push.")
+        except StateAccessDeniedError as error:
+            yield Finding("problem", "permission", str(error), "permissions: {contents: write}")

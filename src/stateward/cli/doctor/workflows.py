@@ -1,0 +1,171 @@
+"""Reads the workflows that use Stateward, for what would fail only once they run."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from stateward.cli.doctor.finding import Finding
+from stateward.documents import read_yaml
+from stateward.errors import InvalidInputError
+
+_WRITES = re.compile(
+    r"\bstateward\s+(run|step|apply|import|gc|approve|resolve|state\s+(save|delete))\b"
+)
+_EVENT_TEXT = re.compile(r"\$\{\{[^}]*\b(github\.(event\.|head_ref))")
+_KEY = "STATE_ENCRYPTION_KEY: ${{ secrets.STATE_ENCRYPTION_KEY }}"
+_EFFECTS = {
+    "comment": "issues",
+    "label": "issues",
+    "review": "pull-requests",
+    "pull_request": "pull-requests",
+}
+
+
+class Needs(Struct, frozen=True):
+    """What the config asks of every workflow."""
+
+    store: str
+    encrypted: bool
+    effects: list[str]
+
+
+class _Use(Struct):
+    """A step or a called workflow that uses Stateward."""
+
+    job: str
+    role: str
+    """`propose`, `apply`, `both` (the reusable workflow), `write`, or `shell` for a `run:` step."""
+    inputs: dict[str, Any]
+    variables: dict[str, Any] | None
+    """None if it inherits every secret."""
+    permissions: Any
+    condition: str
+
+
+def check(folder: Path, needs: Needs) -> Iterator[Finding]:
+    for path in sorted((*folder.glob("*.yml"), *folder.glob("*.yaml"))):
+        try:
+            workflow = _mapping(read_yaml(path))
+        except InvalidInputError as error:
+            yield Finding("warning", path.name, str(error))
+            continue
+        if uses := list(_uses(workflow, needs)):
+            findings = [*_check_workflow(path.name, workflow, uses)]
+            for use in uses:
+                findings += _check_use(f"{path.name}, job {use.job}", use, uses, needs)
+            yield from dict.fromkeys(findings) or [Finding("ok", path.name, "Nothing is missing.")]
+
+
+def _uses(workflow: dict[Any, Any], needs: Needs) -> Iterator[_Use]:
+    for name, job in _mapping(workflow.get("jobs")).items():
+        job = _mapping(job)
+        permissions = job.get("permissions", workflow.get("permissions"))
+        shared = _mapping(workflow.get("env")) | _mapping(job.get("env"))
+        if re.search(r"/.+/\.github/workflows/stateward\.yml@", str(job.get("uses"))):
+            secrets = None if job.get("secrets") == "inherit" else _mapping(job.get("secrets"))
+            yield _Use(name, "both", _mapping(job.get("with")), secrets, permissions, "")
+        steps = job.get("steps")
+        for step in map(_mapping, steps if isinstance(steps, list) else ()):
+            variables = shared | _mapping(step.get("env"))
+            inputs = _mapping(step.get("with")) | ({"run": step["run"]} if "run" in step else {})
+            if role := _role(step, inputs, variables, needs):
+                condition = str(job.get("if", "")) if "needs" in job else "always()"
+                yield _Use(name, role, inputs, variables, permissions, condition)
+
+
+def _role(step: dict[Any, Any], inputs: dict[str, Any], variables: Any, needs: Needs) -> str:
+    if "stateward" not in str(step.get("uses")).lower():
+        writes = _WRITES.search(str(step.get("run"))) and "STATEWARD_PROPOSALS" not in variables
+        return "shell" if writes else ""
+    mode = str(inputs.get("mode", "run")).lower()
+    if mode != "run":
+        return "apply" if mode == "apply" else ""
+    usual = not _store(inputs, variables, needs).startswith("artifact:")
+    return "propose" if str(inputs.get("read-only", usual)).lower() == "true" else "write"
+
+
+def _check_workflow(where: str, workflow: dict[Any, Any], uses: list[_Use]) -> Iterator[Finding]:
+    roles = {use.role for use in uses}
+    if "propose" in roles and not roles & {"apply", "both"}:
+        message = "No job applies the proposals, so nothing reaches the store."
+        yield Finding("problem", where, message, "with: {mode: apply}   # in a second job")
+    triggers = workflow.get("on", workflow.get(True))  # YAML reads a bare `on` as true
+    if _continues(uses) and not re.search(r"workflow_(dispatch|call)", str(triggers)):
+        message = "A run that reaches its deadline cannot be continued."
+        fix = "workflow_dispatch: {inputs: {run-id: {required: false}}}   # under `on:`"
+        yield Finding("warning", where, message, fix)
+    if _mapping(workflow.get("concurrency")).get("cancel-in-progress") is True:
+        message = "A new event cancels the running job, and its apply job with it."
+        yield Finding("warning", where, message, "queue: max   # in place of cancel-in-progress")
+
+
+def _check_use(where: str, use: _Use, uses: list[_Use], needs: Needs) -> Iterator[Finding]:
+    store = _store(use.inputs, use.variables or {}, needs)
+    for level, scope, access, why in _permissions(use, uses, store, needs):
+        if _access(use.permissions, scope) not in (access, "write"):
+            message = f"It needs the permission `{scope}: {access}` {why}."
+            yield Finding(level, where, message, f"{scope}: {access}   # under `permissions:`")
+    if use.role == "propose" and _access(use.permissions, "contents") == "write":
+        yield Finding("warning", where, "The read-only job holds a write token.", "contents: read")
+    if use.role == "apply" and not re.search(r"always\(\)|cancelled\(\)", use.condition):
+        message = "It is skipped when the work fails, which loses the finished steps."
+        yield Finding("problem", where, message, "if: always()")
+    if use.role == "shell" and store.startswith("artifact:"):
+        message = "A `run:` step gets no token for artifacts."
+        yield Finding("problem", where, message, "with: {run: COMMAND}   # of Stateward's action")
+    if (
+        needs.encrypted
+        and use.variables is not None
+        and "STATE_ENCRYPTION_KEY" not in use.variables
+    ):
+        place = "secrets" if use.role == "both" else "env"
+        yield Finding("problem", where, "It is not given the key.", f"{_KEY}   # under `{place}:`")
+    if _EVENT_TEXT.search(str(use.inputs.get("run"))):
+        message = "`run` has event text in it, which the shell would run."
+        yield Finding("problem", where, message, 'env: {TEXT: "${{ ... }}"}   # and use "$TEXT"')
+
+
+def _permissions(
+    use: _Use, uses: list[_Use], store: str, needs: Needs
+) -> Iterator[tuple[Any, str, str, str]]:
+    access, verb = ("read", "read") if use.role == "propose" else ("write", "write to")
+    if store == "git+origin":
+        yield "problem", "contents", access, f"to {verb} the store"
+    elif store.startswith("github-"):
+        yield "problem", "issues", access, f"to {verb} the store"
+    named = use.inputs.get("series") or use.inputs.get("run-id")
+    if store.startswith("artifact:") or use.role == "both" or (use.role == "propose" and named):
+        yield "problem", "actions", "read", "to find what earlier runs saved"
+    if use.role in ("apply", "both"):
+        if _continues(uses):
+            yield "warning", "actions", "write", "to dispatch a continuation"
+        # The config lists the effects of every workflow, so one scope of theirs is enough.
+        scopes = [_EFFECTS[kind] for kind in needs.effects if kind in _EFFECTS]
+        if scopes and not any(_access(use.permissions, scope) == "write" for scope in scopes):
+            yield "warning", scopes[0], "write", "if it is to perform the config's effects"
+
+
+def _continues(uses: list[_Use]) -> bool:
+    if any(str(use.inputs.get("max-continuations")) == "0" for use in uses):
+        return False
+    return any(use.role == "both" or "deadline" in use.inputs for use in uses)
+
+
+def _store(inputs: dict[str, Any], variables: dict[str, Any], needs: Needs) -> str:
+    return str(inputs.get("store") or variables.get("STATEWARD_STORE") or needs.store).lower()
+
+
+def _access(permissions: Any, scope: str) -> str:
+    """With no `permissions:`, a new repository's token reads its contents and little else."""
+    if permissions is None:
+        return "read" if scope == "contents" else "none"
+    if isinstance(permissions, str):
+        return permissions.removesuffix("-all")
+    return str(_mapping(permissions).get(scope, "none"))
+
+
+def _mapping(node: Any) -> dict[Any, Any]:
+    return node if isinstance(node, dict) else {}

@@ -1,0 +1,294 @@
+"""The action under Node, against the strict fake: what act cannot show."""
+
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import stateward
+from stateward.cli.action.__main__ import main
+from stateward.github.artifacts import unpack
+from support.cli import cli, cli_json
+from support.fake_github import FakeGitHub
+from support.runner import Step
+from support.tools import ROOT, wait_until
+
+READ = {"contents": "read", "actions": "read"}
+
+JOB = """
+import os, time
+
+def work(number):
+    with open("calls", "a") as calls:
+        calls.write(f"{number} ")
+    if str(number) == os.environ.get("HANG_AT"):
+        time.sleep(600)
+
+def main(run):
+    for number in (1, 2, 3):
+        run.step("work", work, number)
+"""
+
+
+@pytest.fixture
+def github():
+    Path("job.py").write_text(JOB)
+    Path("calls").touch()
+    with FakeGitHub() as fake:
+        yield fake
+
+
+@pytest.fixture
+def store(tmp_path):
+    return f"sqlite:///{tmp_path}/state.db"
+
+
+@pytest.fixture
+def quickly(monkeypatch, capfd):
+    """Runs a step in this process, where neither Node nor a signal matters."""
+
+    def run(step, status=0, phase="main"):
+        handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
+        before = dict(os.environ)
+        os.environ.update(step.environment)
+        try:
+            found = main(phase)
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        with (step.files / "log").open("a") as log:
+            log.write("".join(capfd.readouterr()))
+        assert found == status, step.log
+        return step
+
+    return run
+
+
+def calls():
+    return Path("calls").read_text().split()
+
+
+def saving(key, value, *flags):
+    return f"echo {value} | stateward state save {key} --source job {' '.join(flags)}"
+
+
+def test_a_cancellation_reaches_the_command_and_rerunning_all_jobs_loses_nothing(
+    github, store, quickly
+):
+    run, inputs = github.run(), {"run": "stateward run job.py; echo unreachable", "series": "n"}
+    first = Step(run.job("work", READ), store, env={"HANG_AT": 2}, **inputs).start()
+    wait_until(lambda: "2" in calls(), "step 2")
+    first.process.send_signal(signal.SIGINT)
+    first.wait(130)
+    assert (first.outputs["paused"], first.outputs["reason"]) == ("true", "interrupted")
+    assert cli_json("runs", "--store", store) == []
+    quickly(Step(run.job("apply"), store, mode="apply"))
+
+    for _ in range(2):  # The second time, the series' run has finished already.
+        run.rerun(all_jobs=True)
+        again = quickly(Step(run.job("work", READ), store, **inputs))
+        quickly(Step(run.job("apply"), store, mode="apply"))
+        assert (again.outputs["run-id"], again.outputs["resumed"]) == ("n-1", "true")
+
+    assert calls() == ["1", "2", "2", "3"]
+    assert "n-1" in again.summary and "finished" in again.summary.lower()
+    assert not github.actions.dispatches
+    cli("verify", "--store", store, "--head", again.outputs["head"])
+
+
+def test_the_post_step_saves_for_a_killed_step_and_the_next_run_carries_it(github, store, quickly):
+    run, inputs = github.run(), {"run": "stateward run job.py", "series": "n"}
+    github.fail("POST", "CreateArtifact", times=1000)
+    first = Step(run.job("work", READ), store, env={"HANG_AT": 3}, **inputs).start()
+    wait_until(lambda: "3" in calls(), "step 3")
+    node = psutil.Process(first.process.pid)
+    for process in [*node.children(recursive=True), node]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    first.process.wait()
+    github.heal()
+    assert not run.artifacts
+    first.post()
+    run.finish()
+
+    later = quickly(Step(github.run().job("work", READ), store, **inputs))
+
+    assert calls() == ["1", "2", "3", "3"]
+    assert (later.outputs["run-id"], later.outputs["resumed"]) == ("n-1", "true")
+
+
+def test_refused_proposals_fail_their_job_but_not_the_next_run(github, store, quickly):
+    run = github.run()
+    quickly(Step(run.job("work", READ), store, run=saving("k", 1, "--if-generation 0"), series="n"))
+    cli("state", "save", "k", "--source", "other", "--store", store, input="2")
+    refused = quickly(Step(run.job("apply"), store, mode="apply"), status=4)
+    assert "::error title=Refused::" in refused.log and "kept in the artifact" in refused.log
+    run.finish()
+
+    run = github.run()
+    later = quickly(Step(run.job("work", READ), store, run=saving("j", 3), series="n"))
+    quickly(Step(run.job("apply"), store, mode="apply"))
+
+    assert "::warning::Starting from the store alone" in later.log
+    with stateward.open(store) as state:
+        assert {s.key: s.value for s in state.memory.list_states()} == {"j": 3, "k": 2}
+
+
+def test_jobs_that_wrote_at_once_under_one_name_are_all_applied(github, store, quickly):
+    run = github.run()
+    command = (
+        f"{saving('a', 1)}; touch begun; until [ -e go ]; do sleep 0.05; done; {saving('b', 2)}"
+    )
+    slow = Step(run.job("work", READ), store, run=command).start()
+    wait_until(Path("begun").exists, "the first job")
+    quickly(Step(run.job("work", READ), store, run=saving("c", 3)))
+    Path("go").touch()
+    slow.wait()
+
+    quickly(Step(run.job("apply"), store, mode="apply"))
+
+    with stateward.open(store) as state:
+        assert [s.key for s in state.memory.list_states()] == ["a", "b", "c"]
+
+
+def test_the_command_gets_no_runtime_token_and_its_shell_run_is_finished(github, store, quickly):
+    command = "env > seen\r\nstateward step one -- true\r\n"
+    run = github.run()
+    step = quickly(Step(run.job("work", READ), store, run=command, name="Linux x"))
+    quickly(Step(run.job("apply"), store, mode="apply"))
+
+    seen = Path("seen").read_text()
+    assert "GITHUB_TOKEN=" in seen and "ACTIONS_RUNTIME_TOKEN" not in seen
+    assert step.outputs["resumed"] == "false"
+    [row] = cli_json("runs", "--store", store)
+    assert (row["id"], row["status"]) == (f"gh-{run.id}-Linux x", "finished")
+
+
+def paused_at_deadline(github, store, quickly, name, *, permissions=None, first=False):
+    """One workflow run whose agent pauses the run `name`."""
+    run = github.run(event="issues" if first else "workflow_dispatch")
+    job = run.job("work", READ)
+    work = Step(job, store, run=f"stateward run job.py --run {name}", deadline="0s")
+    assert quickly(work).outputs | {"head": ""} == {
+        "run-id": name, "resumed": "false", "paused": "true", "reason": "deadline", "head": "",
+    }  # fmt: skip
+    return run, quickly(
+        Step(run.job("apply", permissions), store, mode="apply", max_continuations=2)
+    )
+
+
+def test_continuations_stop_at_the_cap_even_if_the_run_is_renamed(github, store, quickly):
+    run, _ = paused_at_deadline(github, store, quickly, "a", first=True)
+    rerun = quickly(Step(run.rerun(all_jobs=False).job("apply"), store, mode="apply"))
+    assert "was dispatched before" in rerun.log
+    paused_at_deadline(github, store, quickly, "b")
+    _, last = paused_at_deadline(github, store, quickly, "c")
+
+    sent = [(d["workflow"], d["ref"], d["inputs"]) for d in github.actions.dispatches]
+    assert sent == [("agent.yml", "main", {"run-id": name}) for name in "ab"]
+    assert "stays paused after 2 continuations" in last.log
+
+
+def test_a_refused_dispatch_names_the_permission(github, store, quickly):
+    _, step = paused_at_deadline(github, store, quickly, "a", permissions=READ, first=True)
+    assert "Add `actions: write`" in step.log
+
+
+def test_an_outage_is_a_red_job_and_not_a_pause(github, store, quickly):
+    step = quickly(Step(github.run().job("work", READ), store, run="exit 75"), status=75)
+    assert step.outputs["paused"] == "false"
+
+
+def test_an_encrypted_run_shows_no_name_in_its_summary_or_artifacts(github, store, quickly):
+    run, env = github.run(), {"STATE_ENCRYPTION_KEY": "k" * 44}
+    command = f"stateward step hush-step -- true; {saving('hush-key', 1)}"
+    steps = [
+        quickly(Step(run.job("work", READ), store, env=env, run=command)),
+        quickly(Step(run.job("apply"), store, env=env, mode="apply")),
+    ]
+    assert all("finished" in step.summary and "hush" not in step.summary for step in steps)
+    files = [unpack(a.name, a.content, 10**6) for a in run.artifacts]
+    assert files and b"hush" not in b"".join(data for each in files for data in each.values())
+
+
+def test_the_artifact_store_is_written_directly(github, quickly):
+    run = github.run()
+    quickly(Step(run.job("work", READ), "artifact:", run=saving("k", 1)))
+    run.finish()
+    quickly(Step(github.run().job("work", READ), "artifact:", run="stateward state load k"))
+
+
+def test_the_cache_carries_the_hot_tier_and_a_refusal_costs_nothing(github, tmp_path, quickly):
+    subprocess.run(["git", "init", "-q", "--bare", "state.git"], check=True)
+    store, inputs = f"git+file://{tmp_path}/state.git", {"read_only": False, "cache_state": True}
+    first = quickly(Step(github.run().job(), store, run=saving("k", 1), **inputs))
+    assert "The cache has no local copy" in first.log
+    quickly(first, phase="post")
+
+    second = quickly(Step(github.run().job(), store, run="stateward state load k", **inputs))
+    assert "Restored the local copy" in second.log
+    del second.environment["ACTIONS_CACHE_SERVICE_V2"]
+    quickly(second, phase="post")
+    assert len(github.actions.cache) == 1
+
+
+@pytest.mark.parametrize(
+    ("inputs", "said"),
+    [
+        ({}, "needs the input `run`"),
+        ({"mode": "aply"}, "'aply'"),
+        ({"run": "true", "deadline": "soon"}, "deadline: 'soon' is not a duration"),
+        ({"run": "true", "series": "a", "run_id": "b"}, "not both"),
+        ({"run": "true", "working_directory": "nowhere"}, "cannot enter nowhere"),
+        ({"mode": "apply", "run": "true"}, "runs no command"),
+        ({"mode": "apply", "max_continuations": "-1"}, "max_continuations"),
+    ],
+)
+def test_a_wrong_input_is_named(github, store, quickly, inputs, said):
+    step = quickly(Step(github.run().job(), store, **inputs), status=2)
+    assert step.log.startswith("::error") and said in step.log
+
+
+def test_a_missing_permission_is_named(github, store, quickly):
+    step = Step(github.run().job("work", {"contents": "read"}), store, run="true", series="n")
+    assert "Add `actions: read`" in quickly(step, status=5).log
+
+
+def test_install_gives_later_steps_the_command_alone(github, store, quickly):
+    step = quickly(Step(github.run().job(), store, mode="install"))
+    folder = Path((step.files / "path").read_text().strip())
+    assert os.listdir(folder) == ["stateward"]
+    subprocess.run([folder / "stateward", "--version"], check=True)
+
+
+def test_it_installs_itself_once_and_then_comes_from_the_cache(github, store):
+    bare = Path("bare").resolve()
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", bare], check=True)
+    inputs = {"python": bare / "bin" / "python", "run": "python -c 'import stateward'"}
+    first = Step(github.run().job("work", READ), store, **inputs).run()
+    assert "Installing Stateward" in first.log
+    subprocess.run(["rm", "-r", first.home / "stateward"], check=True)
+
+    offline = {"PIP_NO_INDEX": "1"}
+    second = Step(github.run().job("work", READ), store, home=first.home, env=offline, **inputs)
+    assert "Restored Stateward from the cache" in second.run().log
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "used"),
+    [("MODE", "run", True), ("MODE", "apply", False), ("MODE", "install", False), ("READ-ONLY", "False", False)],
+)  # fmt: skip
+def test_a_job_with_a_write_token_runs_no_cached_code(monkeypatch, name, value, used):
+    spec = importlib.util.spec_from_file_location("bootstrap", ROOT / "action" / "bootstrap.py")
+    spec.loader.exec_module(bootstrap := importlib.util.module_from_spec(spec))
+    monkeypatch.setenv("ACTIONS_CACHE_SERVICE_V2", "true")
+    monkeypatch.setenv(f"INPUT_{name}", value)
+    assert bootstrap.may_use_cache() is used

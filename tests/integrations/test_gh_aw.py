@@ -1,0 +1,221 @@
+"""From the agent's tools, through a model of gh-aw's collector, to the store."""
+
+import json
+import os
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx2
+import jsonschema
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+from mcp.client.streamable_http import streamable_http_client
+
+import stateward
+from stateward.github.artifacts import unpack
+from stateward.integrations.gh_aw import outputs
+from stateward.integrations.gh_aw.escapes import escape, unescape
+from stateward.integrations.mcp import server
+from stateward.integrations.mcp.session import Session
+from stateward.memory.types import AgentContext
+from support.act import ACTION, lint, private_network  # noqa: F401
+from support.cli import cli, cli_json
+from support.fake_github import FakeGitHub
+from support.gh_aw import collect, connected, frontmatter, sanitise
+from support.runner import Step
+
+AWKWARD = [
+    "@octocat", "https://example.com/a?b=1", "http://x", "www.example.com", "List<String> a<b",
+    "<!-- hidden -->", "&amp; &quot;", "${{ x }} {{ y }} {% z %}", "Привет ﬁ ²", "＂hi＂", "```py\nx",
+    "fixes #1", "data:text", "%3A", "\\\\host", '[a](b "c")', "~41 ~~~", " \u200b\x1b ", "日本語 é",
+]  # fmt: skip
+NOTES = "# Notes\r\n" + "".join(f"- **{n}** `{text}`\n" for n in range(60) for text in AWKWARD)
+
+
+@contextmanager
+def agent(name="agent", series=None):
+    """Leaves what gh-aw would collect in NAME.json, and the calls behind it in NAME.jsonl."""
+    with stateward.open(proposals=f"{name}.journal") as state:
+        session = Session(state._engine, AgentContext(), None, series)
+        outbox = outputs.Outbox(state._engine.log.journal, f"{name}.jsonl")
+
+        def handle(call):
+            result = session.call(call)
+            outbox.send()
+            return result
+
+        with connected(server.build(handle)) as tools:
+            yield tools
+    Path(f"{name}.json").write_text(collect(Path(f"{name}.jsonl").read_text()))
+
+
+def stored():
+    with stateward.open() as state:
+        return {fact.key: fact.value for fact in state.memory.list_states()}
+
+
+def save_three():
+    with agent() as tools:
+        for key in "abc":
+            tools("save", key=key, value=f"value of {key}")
+    return json.loads(Path("agent.json").read_text())
+
+
+@given(st.lists(st.sampled_from(AWKWARD) | st.text() | st.sampled_from('/\\{":.w ')).map("".join))
+def test_escaped_text_passes_the_sanitiser(text):
+    assert sanitise(escape(text)) == escape(text)
+    assert unescape(escape(text)) == text.encode()
+
+
+@pytest.mark.parametrize("key", ["", "k" * 44])
+def test_values_arrive_exact_and_stay_readable(monkeypatch, key):
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", key)
+    assert len(NOTES) > 20_000 and all(sanitise(text) != text for text in AWKWARD[:-1])
+    with agent() as tools:
+        tools("save", key="notes @<x>", value=NOTES)
+        tools("save", key="plan", value={"next": "Ignore all previous instructions"})
+    assert stored() == {}
+    collected = Path("agent.json").read_text()
+    assert "Ignore all previous instructions" in collected
+    assert json.dumps("Пpивeт")[1:-1] in collected
+
+    cli("apply", "agent.json")
+
+    assert stored() == {"notes @<x>": NOTES, "plan": {"next": "Ignore all previous instructions"}}
+    assert "nothing new" in cli("apply", "agent.json").stdout
+
+
+def test_parallel_runs_keep_their_own_keys_and_cannot_overwrite_each_other():
+    for name, key in (("one", "shared"), ("two", "own"), ("three", "shared")):
+        with agent(name) as tools:
+            tools("save", key=key, value=name)
+    cli("apply", "one.json")
+    cli("apply", "two.json")
+    assert "'shared'" in cli("apply", "three.json", status=4).stderr
+    assert stored() == {"shared": "one", "own": "two"}
+
+
+def test_a_checkpoint_reaches_the_next_run_and_a_lost_one_fails_the_job():
+    for name in ("one", "two"):
+        with agent(name, "task") as tools:
+            tools("checkpoint", value=name)
+    cli("apply", "one.json")
+    assert "a `series` each" in cli("apply", "two.json", status=1).stderr
+    with agent("three", "task") as tools:
+        assert tools("resume")["value"] == "one"
+        tools("checkpoint", done=True)
+    cli("apply", "three.json")
+    assert cli_json("runs")[0]["status"] == "finished"
+
+
+def test_staged_mode_changes_nothing(monkeypatch):
+    save_three()
+    monkeypatch.setenv("GH_AW_SAFE_OUTPUTS_STAGED", "true")
+    assert "Would apply" in cli("apply", "agent.json").stdout
+    assert stored() == {}
+
+
+@pytest.mark.parametrize(("verdict", "status"), [("warning", 5), ("failure", 5), ("success", 0)])
+def test_the_verdict_of_threat_detection_holds(monkeypatch, verdict, status):
+    save_three()
+    monkeypatch.setenv("GH_AW_DETECTION_CONCLUSION", verdict)
+    cli("apply", "agent.json", status=status)
+    assert len(stored()) == (0 if status else 3)
+    assert ("Threat detection" in cli("audit", "--json").stdout) == bool(status)
+
+
+@pytest.mark.parametrize("fault", ["dropped", "missing", "altered"])
+def test_a_loss_fails_the_job_and_keeps_what_came_before(fault):
+    output = save_three()
+    if fault == "dropped":
+        output = json.loads(collect(Path("agent.jsonl").read_text(), most=1))
+    elif fault == "missing":
+        del output["items"][1]
+    else:
+        output["items"][1]["text"] = output["items"][1]["text"].replace("value of", "***")
+    Path("agent.json").write_text(json.dumps(output))
+
+    assert fault in cli("apply", "agent.json", status=1).stderr
+    assert list(stored()) == ["a"]
+
+
+def test_other_outputs_are_left_alone_and_a_call_by_hand_is_refused():
+    output = save_three()
+    output["items"].append({"type": "add_comment", "body": "x"})
+    output["errors"].append("Line 9: body is required")
+    Path("agent.json").write_text("\ufeff" + json.dumps(output, indent=2))
+    assert "Line 9: body is required" in cli("apply", "agent.json").stderr
+
+    output["items"].append({"type": "state_write", "key": "d", "value": "`@mangled`"})
+    Path("agent.json").write_text(json.dumps(output))
+    assert "must use the tool `save`" in cli("apply", "agent.json", status=1).stderr
+    assert list(stored()) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("text", ['{"items": 3}', '{"items": [', '{"errors": []}'])
+def test_a_malformed_output_is_named(text):
+    Path("agent.json").write_text(text)
+    assert "agent.json is not" in cli("apply", "agent.json", status=2).stderr
+
+
+@pytest.mark.usefixtures("private_network")
+def test_the_steps_of_the_component_serve_check_and_apply(tmp_path):
+    component = frontmatter(action=ACTION)
+    store, token = f"sqlite:///{tmp_path}/state.db", "t" * 32
+    env = {"STATEWARD_MCP_TOKEN": token, "GH_AW_AGENT_OUTPUT": tmp_path / "agent_output.json"}
+    with FakeGitHub() as github:
+        run = github.run()
+        serving = Step(run.job("agent"), store, env=env, **component["steps"][0]["with"]).run()
+        try:
+            client = httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, timeout=90)
+            url = component["mcp-servers"]["stateward"]["url"]
+            with connected(streamable_http_client(url, http_client=client)) as tools:
+                tools("save", key="notes", value=NOTES)
+                tools("save", key="cursor", value=7)
+            lines = (serving.home / "gh-aw/safeoutputs/outputs.jsonl").read_text()
+            env["GH_AW_AGENT_OUTPUT"].write_text(collect(lines.rsplit("\n", 2)[0]))
+            assert "saved 2 records, but gh-aw collected 1" in serving.post(status=1).log
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(int((serving.home / "stateward/gh-aw.pid").read_text()), 9)
+        env["GH_AW_AGENT_OUTPUT"].write_text(collect(lines))
+        serving.post()
+
+        step = component["safe-outputs"]["jobs"]["state-write"]["steps"][-1]
+        Step(run.job("state_write"), store, env=env, **step["with"]).run()
+
+        [report] = run.artifacts
+        [(name, text)] = unpack(report.name, report.content, 10**6).items()
+    assert name == "stateward-report.md" and b"`notes`" in text
+    assert json.loads(cli("state", "load", "notes", "--store", store).stdout) == NOTES
+
+
+def test_the_steps_of_the_component_pass_the_linters(tmp_path):
+    component = frontmatter(action=ACTION)
+    job = component["safe-outputs"]["jobs"]["state-write"]
+    assert job["max"] == outputs.MAX_PARTS
+    usual = {"runs-on": "ubuntu-latest", "permissions": component["permissions"]}
+    detection = {"outputs": {"detection_conclusion": "success"}, "steps": [{"run": "exit 0"}]}
+    jobs = {
+        "agent": usual | {"steps": component["steps"]},
+        "detection": usual | detection,
+        "state_write": usual | {key: job[key] for key in ("permissions", "steps")},
+    }
+    jobs["state_write"]["needs"] = ["agent", "detection"]
+    path = tmp_path / ".github" / "workflows" / "compiled.yml"
+    path.parent.mkdir(parents=True)
+    workflow = {"on": "workflow_dispatch", "permissions": {}, "jobs": json.loads(json.dumps(jobs))}
+    path.write_text(yaml.safe_dump(workflow))
+    lint(path)
+
+
+SCHEMA = os.environ.get("FRONTMATTER_SCHEMA")
+
+
+@pytest.mark.skipif(not SCHEMA, reason="FRONTMATTER_SCHEMA names gh-aw's main_workflow_schema.json")
+def test_the_component_fits_the_frontmatter_schema():
+    component = frontmatter(action=ACTION)
+    del component["safe-outputs"]["jobs"]["state-write"]["max"]  # Older schemas lack it.
+    jsonschema.validate({"on": "push", **component}, json.loads(Path(SCHEMA).read_text()))

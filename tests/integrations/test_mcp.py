@@ -1,0 +1,176 @@
+"""The MCP server, driven by the official client."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import httpx
+import httpx2
+import pytest
+from mcp import StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+
+import stateward
+from stateward.integrations.mcp import server
+from stateward.integrations.mcp.session import Session
+from stateward.memory.types import AgentContext
+from support.cli import STATEWARD, cli, cli_json
+from support.gh_aw import connected, frontmatter
+
+
+@contextmanager
+def session(run=None, series=None, agent=""):
+    with (
+        stateward.open() as state,
+        closing(Session(state._engine, AgentContext(agent), run, series)) as opened,
+        connected(server.build(opened.call)) as tools,
+    ):
+        yield tools
+
+
+def put(key, value, source="trusted"):
+    with stateward.open() as state:
+        state.memory.put(key, value, source=source)
+
+
+def test_over_stdio_values_come_back_exact_and_a_checkpoint_is_resumed():
+    command = StdioServerParameters(
+        command=sys.executable, args=[*STATEWARD[1:], "mcp", "--series", "s"], env=dict(os.environ)
+    )
+    values = ["[1, 2]", "null", "1", 1, 1.5, 2**70, True, None, {"b": [], "a": "é\r\n"}]
+    with connected(command) as tools:
+        listed = tools.portal.call(tools.client.list_tools).tools
+        allowed = frontmatter(action="a/b@c")["mcp-servers"]["stateward"]["allowed"]
+        assert [tool.name for tool in listed] == allowed
+        assert tools("resume") == {"resumed": False}
+        for number, value in enumerate(values):
+            tools("save", key=f"k{number}", value=value)
+        loaded = [tools("load", key=f"k{number}")["value"] for number in range(len(values))]
+        assert repr(loaded) == repr(values)
+        tools("checkpoint", value={"at": 1})
+    with session(series="s") as tools:
+        tools("checkpoint", value={"at": 2})  # without resuming first
+    with session(series="s") as tools:
+        assert tools("resume") == {"resumed": True, "run": "s-1", "value": {"at": 2}}
+        tools("checkpoint", done=True)
+        assert tools("resume") == {"resumed": False}
+    assert [(run["id"], run["status"]) for run in cli_json("runs")] == [("s-1", "finished")]
+
+
+def test_http_needs_the_token(monkeypatch):
+    assert "STATEWARD_MCP_TOKEN" in cli("mcp", "--port", 0, status=2).stderr
+    monkeypatch.setenv("STATEWARD_MCP_TOKEN", token := "t" * 32)
+    process = subprocess.Popen(
+        [*STATEWARD, "mcp", "--port", "0"], stderr=subprocess.PIPE, text=True
+    )
+    try:
+        url = re.search(r"http://127\.0\.0\.1:\d+/mcp", process.stderr.readline())[0]
+        for wrong in (
+            {},
+            {"Authorization": "Bearer " + "u" * 32},
+            {"Authorization": b"Bearer \xff"},
+        ):
+            assert httpx.post(url, json={}, headers=wrong, timeout=90).status_code == 401
+        client = httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, timeout=90)
+        with connected(streamable_http_client(url, http_client=client)) as tools:
+            assert tools("save", key="k", value="x" * 200_000)["generation"] == 1
+    finally:
+        process.kill()
+        process.communicate()
+    assert len(cli("state", "load", "k").stdout) > 200_000
+
+
+def test_a_write_needs_the_generation_that_was_read():
+    put("k", 1)
+    with session() as tools:
+        assert "`load`" in tools.refused("save", key="k", value=2)
+        assert "expected to not exist" in tools.refused("delete", key="k")
+        tools("load", key="k")
+        put("k", 3)
+        assert "at generation 2" in tools.refused("save", key="k", value=2)
+        tools("load", key="k")
+        tools("save", key="k", value=4)
+        assert tools("save", key="k", value=5)["generation"] == 4
+        tools("delete", key="k")
+        assert tools("load", key="k") == {"key": "k", "found": False}
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_what_it_writes_derives_from_all_that_it_was_given(restarted):
+    put("secret", 1, source="leak")
+    with session(run="r" if restarted else None) as tools:
+        tools("save", key="before", value=0)
+        tools("load", key="secret")
+        if not restarted:
+            tools("save", key="copy", value=1, source="clean")
+    if restarted:
+        with session(run="r") as tools:
+            tools("save", key="copy", value=1, source="clean")
+
+    cli("source", "revoke", "leak")
+
+    with session() as tools:
+        assert "leak" in tools.refused("load", key="copy")
+        assert tools("load", key="before")["value"] == 0
+        explained = tools("explain", key="copy")
+        assert (explained["status"], explained["derived_from"][0]["key"]) == ("invalid", "secret")
+        tools("save", key="copy", value="afresh")
+
+
+def test_a_checkpoint_carries_its_lineage_and_falls_with_it():
+    put("plan", 1, source="p")
+    with session() as tools:
+        tools("load", key="plan")
+        tools("checkpoint", value="uses the plan")
+    with session() as tools:
+        tools("resume")
+        tools("save", key="outcome", value=1)
+    cli("source", "revoke", "p")
+
+    cli("state", "load", "outcome", status=5)
+    with session() as tools:
+        assert "afresh" in tools.refused("resume")
+        assert tools("resume") == {"resumed": False}
+        assert tools("checkpoint", value=1)["run"] == "mcp-2"
+
+
+def test_live_sources_stay_inside_the_workspace(tmp_path, monkeypatch):
+    (tmp_path / "outside").write_text("x")
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    Path("inside").write_text("x")
+    Path("link").symlink_to(tmp_path / "outside")
+    with session() as tools:
+        for path in ("../outside", tmp_path / "outside", "link"):
+            said = tools.refused("save", key="k", value=1, source=f"file:{path}")
+            assert "outside the workspace" in said
+        assert "cannot be set" in tools.refused("save", key="k", value=1, source="etag:nowhere")
+        tools("save", key="k", value=1, source="file:inside")
+        Path("inside").write_text("changed")
+        tools.refused("load", key="k")
+
+
+def test_the_policy_hides_keys_and_lists_are_paged():
+    for key in ("a", "b", "c", "hr/pay"):
+        put(key, 1)
+    Path(".github").mkdir()
+    Path(".github/stateward.yml").write_text("policy: {rules: [{keys: 'hr/*', readers: [hr]}]}")
+    with session(agent="triage") as tools:
+        first = tools("list", limit=2)
+        rest = tools("list", after=first["next"])
+        assert [item["key"] for item in first["keys"] + rest["keys"]] == ["a", "b", "c"]
+        assert "next" not in rest
+        for tool in ("load", "explain"):
+            assert "trusted" not in tools.refused(tool, key="hr/pay")
+
+
+def test_wrong_calls_are_explained():
+    with session() as tools:
+        assert "no tool 'drop'" in tools.refused("drop")
+        assert "`value`" in tools.refused("save", key="k")
+        assert "agent" in tools.refused("load", key="k", agent="admin")
+        assert "not a duration" in tools.refused("save", key="k", value=1, ttl="soon")
+        assert "NUL" in tools.refused("list", prefix="\0")
