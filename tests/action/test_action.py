@@ -10,14 +10,14 @@ from pathlib import Path
 
 import psutil
 import pytest
-
-import stateward
-from stateward.cli.action.__main__ import main
-from stateward.github.artifacts import unpack
 from support.cli import cli, cli_json
 from support.fake_github import FakeGitHub
 from support.runner import Step
 from support.tools import ROOT, wait_until
+
+import stateward
+from stateward.cli.action.__main__ import main
+from stateward.github.artifacts import unpack
 
 READ = {"contents": "read", "actions": "read"}
 
@@ -140,6 +140,31 @@ def test_refused_proposals_fail_their_job_but_not_the_next_run(github, store, qu
     assert "::warning::Starting from the store alone" in later.log
     with stateward.open(store) as state:
         assert {s.key: s.value for s in state.memory.list_states()} == {"j": 3, "k": 2}
+
+
+@pytest.mark.parametrize("change", ["namespace", "emptied"])
+def test_proposals_are_not_carried_into_another_store(github, store, quickly, change):
+    cli("state", "save", "first", "--source", "s", "--store", store, input="1")
+    run = github.run()
+    quickly(Step(run.job("work", READ), store, run=saving("k", 1), series="n"))
+    quickly(Step(run.job("apply"), store, mode="apply"))
+    run.finish()
+    for path in Path().glob("state.db*") if change == "emptied" else ():
+        path.unlink()
+    env = {"STATEWARD_NAMESPACE": "other"} if change == "namespace" else {}
+
+    later = Step(github.run().job(), store, env=env, run="stateward state load k", series="n")
+
+    assert "Starting from the store alone" in quickly(later, status=3).log
+
+
+def test_a_named_apply_step_takes_only_its_own_journal(github, store, quickly):
+    run = github.run()
+    for name in ("a", "a-b"):
+        quickly(Step(run.job("work", READ), store, run=saving(name, 1), name=name))
+    quickly(Step(run.job("apply"), store, mode="apply", name="a"))
+    with stateward.open(store) as state:
+        assert [fact.key for fact in state.memory.list_states()] == ["a"]
 
 
 def test_jobs_that_wrote_at_once_under_one_name_are_all_applied(github, store, quickly):
@@ -284,8 +309,13 @@ def test_it_installs_itself_once_and_then_comes_from_the_cache(github, store):
 
 @pytest.mark.parametrize(
     ("name", "value", "used"),
-    [("MODE", "run", True), ("MODE", "apply", False), ("MODE", "install", False), ("READ-ONLY", "False", False)],
-)  # fmt: skip
+    [
+        ("MODE", "run", True),
+        ("MODE", "apply", False),
+        ("MODE", "install", False),
+        ("READ-ONLY", "False", False),
+    ],
+)
 def test_a_job_with_a_write_token_runs_no_cached_code(monkeypatch, name, value, used):
     spec = importlib.util.spec_from_file_location("bootstrap", ROOT / "action" / "bootstrap.py")
     spec.loader.exec_module(bootstrap := importlib.util.module_from_spec(spec))

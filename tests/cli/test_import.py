@@ -3,9 +3,9 @@ from hashlib import sha256
 from pathlib import Path
 
 import pytest
+from support.cli import cli, cli_json
 
 import stateward
-from support.cli import cli, cli_json
 
 
 def write(files):
@@ -88,21 +88,36 @@ def test_a_history_file_is_one_fact_and_must_be_json():
     ("payloads", "expected"),
     [
         (
-            [("put", {"key": "a", "value": "é"}), ("put", {"key": "b", "value": 1.5}), ("delete", {"key": "a"})],
+            [
+                ("put", {"key": "a", "value": "é"}),
+                ("put", {"key": "b", "value": 1.5}),
+                ("delete", {"key": "a"}),
+            ],
             {"ledger/b": 1.5},
         ),
         (
-            [("upsert", {"value": {"id": "r", "n": 1}}), ("update", {"key": "r", "patch": {"n": 2}})],
+            [
+                ("upsert", {"value": {"id": "r", "n": 1}}),
+                ("update", {"key": "r", "patch": {"n": 2}}),
+            ],
             {"ledger/r": {"id": "r", "n": 2}},
         ),
         (
             [("increment", {"name": "n", "amount": 5}), ("decrement", {"name": "n", "amount": 2})],
             {"ledger/n": 3},
         ),
-        ([("add", {"value": 1}), ("add", {"value": 2}), ("add", {"value": 2}), ("remove", {"value": 1})], {"ledger": [2]}),
+        (
+            [
+                ("add", {"value": 1}),
+                ("add", {"value": 2}),
+                ("add", {"value": 2}),
+                ("remove", {"value": 1}),
+            ],
+            {"ledger": [2]},
+        ),
         ([("append", {"value": n}) for n in "abc"], {"ledger": ["a", "b", "c"]}),
     ],
-)  # fmt: skip
+)
 def test_a_ledger_is_replayed_in_the_order_of_its_parents(payloads, expected):
     lines, _ = ledger(*({"operation": name, **arguments} for name, arguments in payloads))
     # Compaction leaves a record in two shards, in any order.

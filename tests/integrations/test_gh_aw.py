@@ -12,6 +12,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from mcp.client.streamable_http import streamable_http_client
+from support.act import ACTION, lint, private_network  # noqa: F401
+from support.cli import cli, cli_json
+from support.fake_github import FakeGitHub
+from support.gh_aw import collect, connected, frontmatter, sanitise
+from support.runner import Step
 
 import stateward
 from stateward.github.artifacts import unpack
@@ -20,16 +25,12 @@ from stateward.integrations.gh_aw.escapes import escape, unescape
 from stateward.integrations.mcp import server
 from stateward.integrations.mcp.session import Session
 from stateward.memory.types import AgentContext
-from support.act import ACTION, lint, private_network  # noqa: F401
-from support.cli import cli, cli_json
-from support.fake_github import FakeGitHub
-from support.gh_aw import collect, connected, frontmatter, sanitise
-from support.runner import Step
 
 AWKWARD = [
     "@octocat", "https://example.com/a?b=1", "http://x", "www.example.com", "List<String> a<b",
-    "<!-- hidden -->", "&amp; &quot;", "${{ x }} {{ y }} {% z %}", "Привет ﬁ ²", "＂hi＂", "```py\nx",
-    "fixes #1", "data:text", "%3A", "\\\\host", '[a](b "c")', "~41 ~~~", " \u200b\x1b ", "日本語 é",
+    "<!-- hidden -->", "&amp; &quot;", "${{ x }} {{ y }} {% z %}", "Привет ﬁ ²", "＂hi＂",
+    "```py\nx", "fixes #1", "data:text", "%3A", "\\\\host", '[a](b "c")', "~41 ~~~",
+    " \u200b\x1b ", "日本語 é",
 ]  # fmt: skip
 NOTES = "# Notes\r\n" + "".join(f"- **{n}** `{text}`\n" for n in range(60) for text in AWKWARD)
 

@@ -12,13 +12,13 @@ import httpx2
 import pytest
 from mcp import StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
+from support.cli import STATEWARD, cli, cli_json
+from support.gh_aw import connected, frontmatter
 
 import stateward
 from stateward.integrations.mcp import server
 from stateward.integrations.mcp.session import Session
 from stateward.memory.types import AgentContext
-from support.cli import STATEWARD, cli, cli_json
-from support.gh_aw import connected, frontmatter
 
 
 @contextmanager

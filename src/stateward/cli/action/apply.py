@@ -1,6 +1,7 @@
 """`mode: apply`: commits what this workflow run proposed, and continues a run that paused."""
 
 import os
+import re
 from contextlib import closing
 
 from stateward.cli.action import continuation, report
@@ -61,7 +62,8 @@ def _files(job: Job, agent_output: str | None) -> list[tuple[str, bytes]]:
         return [(agent_output, read_bytes(agent_output, MAX_BYTES))]
     files = list(journals_of_this_run())
     if job.inputs.name:  # The run's other journals have apply jobs of their own.
-        files = [file for file in files if f"-{job.number}-journal-{job.label}." in file[0]]
+        ours = re.compile(rf"-{job.number}-journal-{job.label}-\w{{8}}\.")
+        files = [file for file in files if ours.search(file[0])]
     if not files:
         runtime.annotate("notice", "No job of this workflow run left proposals to apply.")
     return files

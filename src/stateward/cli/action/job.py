@@ -1,6 +1,5 @@
 """The step's inputs, and what follows from them in every mode."""
 
-import hashlib
 import os
 import re
 import sysconfig
@@ -15,6 +14,8 @@ from stateward._engine import Engine
 from stateward.clock import seconds
 from stateward.errors import InvalidInputError
 from stateward.github import runtime
+from stateward.stores import redact
+from stateward.stores.artifact.scope import digest
 
 
 class Inputs(config.Section, frozen=True):
@@ -88,10 +89,13 @@ class Job:
         """Names the journal and the cache entry of this line of work, legally."""
         inputs = self.inputs
         text = "-".join(filter(None, (inputs.series or inputs.run_id, inputs.name))) or "default"
-        legal = re.sub(r"[^a-z0-9_-]+", "_", text.lower())[:36]
-        return (
-            legal if legal == text else f"{legal}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-        )
+        legal = re.sub(r"[^a-z0-9_-]+", "_", text.lower())[:28]
+        return legal if legal == text else f"{legal}_{digest(text)}"
+
+    @property
+    def journal(self) -> str:
+        """It names the store too. In another one, proposals that were applied would look new."""
+        return f"{self.label}-{digest(redact(self.store), config.load().namespace())[:8]}"
 
     def environment(self) -> dict[str, str]:
         """For what the step starts. The runtime token would let it write artifacts and caches."""

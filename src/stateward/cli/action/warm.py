@@ -9,7 +9,12 @@ from stateward._engine import Engine
 from stateward.cli.action.job import Job
 from stateward.cli.commands.apply import applied
 from stateward.cli.output import say
-from stateward.errors import InvalidInputError, StateAccessDeniedError, StatewardError
+from stateward.errors import (
+    EncryptionKeyError,
+    InvalidInputError,
+    StateAccessDeniedError,
+    StatewardError,
+)
 from stateward.github import results, runtime
 from stateward.github.cache import replace_file
 from stateward.log.fold import Fold
@@ -33,11 +38,11 @@ class Warm:
                 "`read-only: false`, or give act the option --artifact-server-path."
             )
         self._job = job
-        self.path = job.folder / f"{job.label}.jsonl"
-        self.waiting = job.folder / f"{job.label}.waiting"
+        self.path = job.folder / f"{job.journal}.jsonl"
+        self.waiting = job.folder / f"{job.journal}.waiting"
         """A process that needs its records uploaded now leaves a file here until they are."""
         self.from_this_run = False
-        self._mirror = JournalMirror(self.path, job.label)
+        self._mirror = JournalMirror(self.path, job.journal)
 
     def restore(self) -> None:
         """Leaves in the file whatever earlier jobs proposed and no apply job has taken."""
@@ -59,7 +64,7 @@ class Warm:
                 lines = list(self._unapplied(engine))
                 if lines and not self.from_this_run:
                     _require_acceptable(engine, found, lines)
-        except InvalidInputError as error:
+        except (InvalidInputError, EncryptionKeyError) as error:
             runtime.warn(f"Starting from the store alone: {found} cannot be used. {error}")
             lines = []
         else:
@@ -77,6 +82,12 @@ class Warm:
                     stream = log.stream(entry.stream, Fold())
                     stream.refresh()
                     folds[entry.stream] = stream.fold
+                position = entry.base.partition(":")[0]
+                if (
+                    not position.isdecimal()
+                    or int(position) > folds[entry.stream].cursor().position
+                ):
+                    raise InvalidInputError("The store was emptied or put back since then.")
                 if entry.number > folds[entry.stream].applied(entry.session):
                     yield line
 

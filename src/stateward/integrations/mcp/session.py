@@ -8,7 +8,6 @@ then have nothing to fight over.
 
 import os
 from itertools import islice
-from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -26,6 +25,7 @@ from stateward.log.records import Pin
 from stateward.log.values import check_name
 from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext, Finding, GovernedState, StateMetadata
+from stateward.memory.validators import outside_workspace
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
 
@@ -248,13 +248,10 @@ class Session:
 
 def _allowed(source: str) -> str:
     """A live source is asked by this process now, and by every reader later."""
-    scheme, colon, rest = check_name(source, "source").partition(":")
-    if colon and scheme.lower() == "etag":
+    if check_name(source, "source").startswith("etag:"):
         raise StateAccessDeniedError("An etag: source cannot be set through MCP.")
-    if colon and scheme.lower() == "file":
-        workspace = Path.cwd().resolve()
-        if not Path(os.path.realpath(rest)).is_relative_to(workspace):
-            raise StateAccessDeniedError(f"The source {source!r} is outside the workspace.")
+    if outside_workspace(source):
+        raise StateAccessDeniedError(f"The source {source!r} is outside the workspace.")
     return source
 
 

@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import pytest
+from support.act import ACTION
+from support.cli import cli, cli_json
+from support.gitea import new_repository
+
+from stateward.stores.sqlite import SqliteStore
+
+CONFIG = Path(".github/stateward.yml")
+WORKFLOW = Path(".github/workflows/stateward-job.yml")
+
+
+def trouble(*options, status=1):
+    findings = cli_json("doctor", *options, status=status)["findings"]
+    return "\n".join(" | ".join(f.values()) for f in findings if f["level"] != "ok")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status", "fix"),
+    [
+        ("contents: write", "contents: read", 1, "contents: write"),
+        ("actions: read", "issues: read", 1, "actions: read"),
+        ("actions: write", "issues: read", 0, "actions: write"),
+        ("contents: read", "contents: write", 0, "holds a write token"),
+        ("if: always()", "", 1, "if: always()"),
+        ("mode: apply", "mode: install", 1, "mode: apply"),
+        ("STATE_ENCRYPTION_KEY:", "OTHER:", 1, "secrets.STATE_ENCRYPTION_KEY"),
+        ("workflow_dispatch:", "push:", 0, "workflow_dispatch"),
+        ("queue: max", "cancel-in-progress: true", 0, "queue: max"),
+        ("job.py", "job.py ${{ github.event.issue.title }}", 1, "event text"),
+        ("jobs:", "jobs: [", 0, "line"),
+    ],
+)
+def test_it_names_the_line_that_a_workflow_lacks(monkeypatch, old, new, status, fix):
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", "k" * 44)
+    monkeypatch.setenv("STATEWARD_STORE", "sqlite:///state.db")
+    cli("init", "--public", "--action", ACTION)
+    assert WORKFLOW.name not in trouble(status=0)
+    WORKFLOW.write_text(WORKFLOW.read_text().replace(old, new), newline="\r\n")
+    assert fix in trouble(status=status).partition(WORKFLOW.name)[2]
+
+
+def test_it_names_a_missing_or_wrong_key(monkeypatch):
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", "k" * 44)
+    cli("state", "save", "k", "--source", "s", input="1")
+    assert "key" not in trouble(status=0)
+    for key in ("", "w" * 44):
+        monkeypatch.setenv("STATE_ENCRYPTION_KEY", key)
+        said = trouble()
+        assert "problem | key" in said and "STATE_ENCRYPTION" in said and "w" * 44 not in said
+
+
+def test_it_names_a_missing_token_and_permission_and_changes_nothing(monkeypatch):
+    repository = new_repository({"README.md": "x"}, private=True)
+    environment = repository.environment(repository.gitea.owner.new_token("read:repository"))
+    store = ("--store", f"git+{environment['GITHUB_SERVER_URL']}/{repository.name}")
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    assert "GITHUB_TOKEN: '${{ github.token }}'" in trouble(*store)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert "permissions: {contents: write}" in trouble(*store)
+    monkeypatch.setenv("GITHUB_TOKEN", repository.token)
+    assert "is empty" in trouble(*store, status=0)
+    cli("state", "save", "k", "--source", "s", *store, input="1")
+    assert "store" not in trouble(*store, status=0)
+    assert cli_json("verify", *store)["commits"] == 2
+
+
+def test_it_names_a_missing_store_and_a_wrong_config(monkeypatch):
+    assert "git init --bare" in trouble("--store", "git+./nowhere.git")
+    assert "is empty" in trouble(status=0) and not Path(".stateward").exists()
+    monkeypatch.setattr(SqliteStore, "warnings", lambda _: ["It evicts."], raising=False)
+    assert "warning | store | It evicts." in trouble(status=0)
+    CONFIG.parent.mkdir()
+    for text, said in (
+        ("stat: 1", "`stat`"),
+        ("policy: {rule: 1}", "`rule`"),
+        ("notify: {webhook: '${HOOK}'}", "HOOK"),
+    ):
+        CONFIG.write_text(text)
+        assert said in trouble()

@@ -1,0 +1,104 @@
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from support.act import ACTION, act, lint, private_network  # noqa: F401
+from support.cli import cli, cli_json
+from support.fake_github import FakeGitHub
+from support.tools import ROOT
+
+from stateward.cli.init import places
+
+CONFIG = Path(".github/stateward.yml")
+WORKFLOW = Path(".github/workflows/stateward-job.yml")
+SYNC = ("--orchestrator", "octo/app", "--target", "octo/app", "--target", "octo/other")
+
+
+@pytest.fixture(autouse=True)
+def repository(isolated):
+    subprocess.run(["git", "init", "-q", "."], check=True)
+    subprocess.run(["git", "remote", "add", "origin", "git@github.com:octo/app.git"], check=True)
+
+
+def init(*options, **expected):
+    return cli("init", "--action", ACTION, *options, **expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--run", 'echo "a: b" # c', "--store", "redis://cache/0"),
+        ("--store", "github-issues://octo/app/1"),
+        ("--public", "--run", "true", "--task", "Triage", "--task", "patrol", *SYNC),
+    ],
+)
+def test_what_it_writes_passes_the_linters_and_the_doctor(options):
+    init(*options)
+    workflows = sorted(Path(".github/workflows").iterdir())
+    lint(*workflows)
+    for path in workflows:
+        workflow = yaml.safe_load(path.read_text())
+        assert all("timeout-minutes" in job or "uses" in job for job in workflow["jobs"].values())
+        assert "cancel-in-progress: true" not in path.read_text()
+    findings = cli("doctor", "--store", "sqlite:///x.db", status=int("--public" in options)).stdout
+    assert not re.findall(r"(?m)^(?:problem|warning) +(?!key|store:).*", findings)
+    assert init(*options).stdout == "Nothing to change.\n"
+
+
+def test_our_own_workflows_pass_the_linters():
+    lint(*(ROOT / ".github" / "workflows").glob("*.yml"))
+
+
+def test_the_starter_runs_under_act(act, tmp_path):  # noqa: F811
+    init()
+    subprocess.run(["git", "init", "-q", "--bare", "server/octo/app"], check=True)
+    with FakeGitHub() as github:
+        env = {"GITHUB_SERVER_URL": f"file://{tmp_path}/server", "GITHUB_API_URL": github.url}
+        act.run(tmp_path, WORKFLOW, env=env, secrets={"GITHUB_TOKEN": github.token()})
+    assert cli("state", "load", "job/words", "--store", "git+./server/octo/app").stdout == "6\n"
+
+
+def test_it_replaces_nothing_and_only_adds_to_a_config(monkeypatch):
+    WORKFLOW.parent.mkdir(parents=True)
+    WORKFLOW.write_text("mine")
+    mine = b"# Mine\r\nState_Persistence:\r\n  engine: artifact"
+    CONFIG.write_bytes(mine)
+    assert "--force" in init("--run", "x", *SYNC, status=2).stderr
+    assert "Would write" in init("--run", "x", "--force", "--dry-run").stdout
+    assert (WORKFLOW.read_text(), CONFIG.read_bytes()) == ("mine", mine)
+
+    with monkeypatch.context() as inside:
+        inside.chdir(".github")
+        said = init("--run", "x", "--force", *SYNC).stderr
+
+    assert "keeps its own `state_persistence`" in said
+    assert CONFIG.read_bytes().startswith(mine + b"\r\n\r\n")
+    assert list(yaml.safe_load(CONFIG.read_bytes())) == ["State_Persistence", "sync"]
+
+
+@pytest.mark.parametrize(
+    ("origin", "action"),
+    [(("acme/fork", "abc"), "acme/fork@abc"), (("", "abc"), "octo/stateward@abc")],
+)
+def test_the_action_is_where_it_came_from_or_with_the_owner(monkeypatch, origin, action):
+    monkeypatch.setattr(places, "installed_from", lambda: origin)
+    assert cli_json("init")["action"] == action
+    assert f"uses: {action}\n" in WORKFLOW.read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        (("--action", "a/b@c\nrun: x"), "OWNER/REPO@REF"),
+        (("--run", "echo ${{ github.event.issue.title }}"), "`env:`"),
+        (("--store", "redis://u:hunter2@cache"), "credential"),
+        (("--store", "mongo://x"), "not a store URL"),
+        (("--task", "dance"), "triage"),
+        (("--target", "octo/x"), "--orchestrator"),
+    ],
+)
+def test_a_wrong_option_writes_nothing(options, said):
+    assert said in init(*options, status=2).stderr
+    assert not Path(".github").exists()
