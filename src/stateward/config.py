@@ -63,14 +63,16 @@ class Config(Section, frozen=True):
     telemetry: Any = None
 
     def store_url(self) -> str:
-        if url := os.environ.get("STATEWARD_STORE", "").strip():
-            return url
+        return os.environ.get("STATEWARD_STORE", "").strip() or self.named_store() or DEFAULT_STORE
+
+    def named_store(self) -> str:
+        """The store that the file itself names, if it does."""
         engine, external = self.state_persistence.engine, self.state_persistence.external
         if engine == "external" or (external and not engine):
             return _external_url(external)
         if engine == "artifact":
             return f"artifact:?keep={self.state.retention_steps}"
-        return _ENGINES[engine or "sqlite"]
+        return _ENGINES[engine] if engine else ""
 
     def namespace(self) -> str:
         external = self.state_persistence.external

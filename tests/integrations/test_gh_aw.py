@@ -11,9 +11,10 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from mcp import StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 from support.act import ACTION, lint, private_network  # noqa: F401
-from support.cli import cli, cli_json
+from support.cli import STATEWARD, cli, cli_json
 from support.fake_github import FakeGitHub
 from support.gh_aw import collect, connected, frontmatter, sanitise
 from support.runner import Step
@@ -111,6 +112,17 @@ def test_a_checkpoint_reaches_the_next_run_and_a_lost_one_fails_the_job():
     assert cli_json("runs")[0]["status"] == "finished"
 
 
+def test_under_gh_aw_the_server_never_writes_the_store():
+    env = {**os.environ, "GH_AW_SAFE_OUTPUTS": "calls.jsonl"}
+    command = StdioServerParameters(command=STATEWARD[0], args=[*STATEWARD[1:], "mcp"], env=env)
+    with connected(command) as tools:
+        tools("save", key="k", value=1)
+    assert stored() == {}
+    Path("agent.json").write_text(collect(Path("calls.jsonl").read_text()))
+    cli("apply", "agent.json")
+    assert stored() == {"k": 1}
+
+
 def test_staged_mode_changes_nothing(monkeypatch):
     save_three()
     monkeypatch.setenv("GH_AW_SAFE_OUTPUTS_STAGED", "true")
@@ -168,18 +180,19 @@ def test_the_steps_of_the_component_serve_check_and_apply(tmp_path):
     env = {"STATEWARD_MCP_TOKEN": token, "GH_AW_AGENT_OUTPUT": tmp_path / "agent_output.json"}
     with FakeGitHub() as github:
         run = github.run()
-        serving = Step(run.job("agent"), store, env=env, **component["steps"][0]["with"]).run()
+        event, inputs = {"issue": {"number": 5}}, component["steps"][0]["with"]
+        serving = Step(run.job("agent"), store, env=env, event=event, **inputs).run()
         try:
             client = httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, timeout=90)
             url = component["mcp-servers"]["stateward"]["url"]
             with connected(streamable_http_client(url, http_client=client)) as tools:
                 tools("save", key="notes", value=NOTES)
-                tools("save", key="cursor", value=7)
+                assert tools("checkpoint", value=7)["run"] == "Agent #5-1"
             lines = (serving.home / "gh-aw/safeoutputs/outputs.jsonl").read_text()
             env["GH_AW_AGENT_OUTPUT"].write_text(collect(lines.rsplit("\n", 2)[0]))
-            assert "saved 2 records, but gh-aw collected 1" in serving.post(status=1).log
+            assert "saved 4 records, but gh-aw collected 3" in serving.post(status=1).log
         finally:
-            with suppress(ProcessLookupError):
+            with suppress(FileNotFoundError):
                 os.kill(int((serving.home / "stateward/gh-aw.pid").read_text()), 9)
         env["GH_AW_AGENT_OUTPUT"].write_text(collect(lines))
         serving.post()

@@ -111,10 +111,8 @@ class Job:
 
 def _store() -> str:
     """The usual default, a file, would vanish with the runner."""
-    settings = config.load()
-    chosen = settings.state_persistence
-    named = chosen.engine or chosen.external or os.environ.get("STATEWARD_STORE", "").strip()
-    if named and (url := settings.store_url()) != "git+origin":
+    url = os.environ.get("STATEWARD_STORE", "").strip() or config.load().named_store()
+    if url not in ("", "git+origin"):
         return url
     server = os.environ.get("GITHUB_SERVER_URL") or "https://github.com"
     return f"git+{server.rstrip('/')}/{os.environ.get('GITHUB_REPOSITORY', '')}"

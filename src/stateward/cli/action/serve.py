@@ -13,6 +13,7 @@ from stateward.cli.action.report import announce_store
 from stateward.cli.output import say
 from stateward.documents import read_bytes
 from stateward.errors import InvalidInputError, StatewardError
+from stateward.github import runtime
 from stateward.integrations.gh_aw import outputs
 from stateward.log.journal import MAX_BYTES
 
@@ -33,11 +34,12 @@ def main(job: Job) -> int:
     usual = job.folder.parent / "gh-aw" / "safeoutputs" / "outputs.jsonl"
     safe_outputs = Path(os.environ.get("GH_AW_SAFE_OUTPUTS") or usual)
     safe_outputs.parent.mkdir(parents=True, exist_ok=True)
+    safe_outputs.touch()  # If gh-aw's container made it, this user might not be able to append.
     environment = job.environment() | {
         "STATEWARD_PROPOSALS": str(journal),
         "GH_AW_SAFE_OUTPUTS": str(safe_outputs),
     }
-    series = job.inputs.series or os.environ.get("GITHUB_WORKFLOW") or "mcp"
+    series = job.inputs.series or _task()
     with log.open("wb") as output:
         server = subprocess.Popen(
             [sys.executable, "-I", "-m", "stateward", "mcp", f"--series={series}", *_ADDRESS],
@@ -58,13 +60,22 @@ def main(job: Job) -> int:
     return 0
 
 
+def _task() -> str:
+    """Work on one issue must not resume the checkpoint of another."""
+    name, event = os.environ.get("GITHUB_WORKFLOW") or "mcp", runtime.event()
+    for subject in map(event.get, ("issue", "pull_request", "discussion")):
+        if isinstance(subject, dict) and "number" in subject:
+            return f"{name} #{subject['number']}"
+    return name
+
+
 def post(job: Job) -> int:
     """Only this job knows how much was saved, and with nothing collected no apply job runs."""
-    if not (started := job.folder / "gh-aw.pid").exists():
-        return 0
-    with suppress(ProcessLookupError):
-        os.kill(int(started.read_text()), signal.SIGTERM)
-    say((job.folder / "gh-aw.log").read_text(errors="replace").strip())
+    with suppress(FileNotFoundError, ProcessLookupError):
+        say((job.folder / "gh-aw.log").read_text(errors="replace").strip())
+        server = int((job.folder / "gh-aw.pid").read_text())
+        (job.folder / "gh-aw.pid").unlink()
+        os.kill(server, signal.SIGTERM)
     journal = job.folder / "gh-aw.jsonl"
     if not (saved := journal.read_bytes().count(b"\n") if journal.exists() else 0):
         say("The agent saved nothing.")

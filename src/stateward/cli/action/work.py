@@ -12,11 +12,13 @@ from stateward.cli.output import say
 from stateward.clock import as_datetime, seconds
 from stateward.errors import InvalidInputError, RunPausedError
 from stateward.github import results, runtime
+from stateward.log.records import Actor
 from stateward.memory.index import RunRow
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
 
 _RECENT = 100
+_PROPOSED = Actor()  # A proposal has no actor until it is applied.
 
 
 def main(job: Job) -> int:
@@ -84,15 +86,18 @@ def _run_of_earlier_attempt(job: Job, engine: Engine, own_journal: bool) -> str:
     """A re-run replays the run that it finished before, where the series would begin another."""
     if os.environ.get("GITHUB_RUN_ATTEMPT", "1") == "1":
         return ""
-    ours = (job.number, "") if own_journal else (job.number,)
-    rows = engine.runs.rows(series=job.inputs.series, status="finished", limit=_RECENT)
-    return next((row.name for row in rows if row.actor.run in ours and not row.state.thinned), "")
+    for row in engine.runs.rows(series=job.inputs.series, status="finished", limit=_RECENT):
+        ours = row.actor.run == job.number or (own_journal and row.actor == _PROPOSED)
+        if ours and not row.state.thinned:
+            return row.name
+    return ""
 
 
 def _worked_on(job: Job, engine: Engine, name: str, began: float) -> RunRow | None:
-    """The command may have named a run of its own. A proposed row has no actor yet."""
+    """The command may have named a run of its own."""
     rows = engine.runs.rows(limit=_RECENT)
-    ours = [row for row in rows if row.updated >= began and row.actor.run in (job.number, "")]
+    recent = (row for row in rows if row.updated >= began)
+    ours = [row for row in recent if row.actor.run == job.number or row.actor == _PROPOSED]
     if ours and all(row.name != name for row in ours):
         return ours[0]
     with engine.main.lock:

@@ -49,7 +49,7 @@ def _findings(store: str | None, path: str | None, namespace: str | None) -> Ite
 
     try:
         config = settings.load(path := path or settings.find())
-        url = store or config.store_url()
+        named, url = config.named_store(), store or config.store_url()
     except StatewardError as error:
         yield Finding("problem", "config", str(error))
         return
@@ -62,7 +62,6 @@ def _findings(store: str | None, path: str | None, namespace: str | None) -> Ite
     with suppress(StatewardError):
         rules = settings.section(config.proposals, Rules, "proposals")
         effects = [*rules.effects, *rules.approve]
-    chosen = config.state_persistence
-    in_action = url if chosen.engine or chosen.external else "git+origin"
-    needs = workflows.Needs(in_action, bool(chosen.encryption.enabled), effects)
+    encrypted = bool(config.state_persistence.encryption.enabled)
+    needs = workflows.Needs(named or "git+origin", encrypted, effects)
     yield from workflows.check(root() / ".github" / "workflows", needs)

@@ -1,18 +1,17 @@
 import os
 import socket
-from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, closing
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import click
 
+from stateward._engine import Engine
 from stateward.cli.options import run_options, with_caller, with_engine
 from stateward.cli.output import say
 from stateward.errors import InvalidInputError
 from stateward.extras import needs
 from stateward.memory.types import AgentContext
-
-if TYPE_CHECKING:
-    from stateward._engine import Engine
 
 _SHORTEST_TOKEN = 16
 
@@ -24,7 +23,7 @@ _SHORTEST_TOKEN = 16
 @with_engine
 @with_caller
 def command(
-    engine: "Engine",
+    engine: Engine,
     run: str | None,
     series: str | None,
     port: int | None,
@@ -50,30 +49,34 @@ def command(
         raise InvalidInputError("Give either --run ID or --series NAME.")
     if not (run or series):
         run, series = os.environ.get("STATEWARD_RUN"), os.environ.get("STATEWARD_SERIES")
-    outbox = None
-    if outputs := os.environ.get("GH_AW_SAFE_OUTPUTS"):
-        if not engine.log.journal:
-            raise InvalidInputError(
-                "GH_AW_SAFE_OUTPUTS is set, so writes must be proposed. Set STATEWARD_PROPOSALS to "
-                "a new file's path."
+    outputs = os.environ.get("GH_AW_SAFE_OUTPUTS")
+    with ExitStack() as stack:
+        if outputs and not engine.log.journal:  # A write must wait for threat detection.
+            journal = os.path.join(stack.enter_context(TemporaryDirectory()), "proposals.jsonl")
+            engine = stack.enter_context(
+                Engine(
+                    engine.url,
+                    config=engine.config,
+                    namespace=engine.log.namespace,
+                    proposals=journal,
+                )
             )
-        outbox = Outbox(engine.log.journal, outputs)
-    session = Session(engine, context, run or None, series)
+        outbox = Outbox(engine.log.journal, outputs) if outputs and engine.log.journal else None
+        session = stack.enter_context(closing(Session(engine, context, run or None, series)))
 
-    def handle(call: Call) -> dict[str, Any]:
-        try:
-            return session.call(call)
-        finally:
-            if outbox:
-                outbox.send()
+        def handle(call: Call) -> dict[str, Any]:
+            try:
+                return session.call(call)
+            finally:
+                if outbox:
+                    outbox.send()
 
-    with closing(session):
         if port is None:
             return server.serve_stdio(server.build(handle))
         token = _token()
-        with socket.create_server((host, port)) as listener:
-            say(f"Serving MCP at http://{host}:{listener.getsockname()[1]}/mcp")
-            server.serve_http(server.build(handle), listener, token)
+        listener = stack.enter_context(socket.create_server((host, port)))
+        say(f"Serving MCP at http://{host}:{listener.getsockname()[1]}/mcp")
+        server.serve_http(server.build(handle), listener, token)
 
 
 def _token() -> str:
