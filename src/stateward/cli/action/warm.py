@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from stateward._engine import Engine
@@ -105,9 +105,8 @@ class Warm:
         self.save()
 
     def save(self) -> None:
-        with closing(self._mirror):
-            if name := self._mirror.push(force=True):
-                say(f"Saved the proposals as the artifact {name}.")
+        if name := self._mirror.push(force=True):
+            say(f"Saved the proposals as the artifact {name}.")
 
     def _follow(self, stop: threading.Event) -> None:
         saved, forced, failing = _size(self.path), 0, False

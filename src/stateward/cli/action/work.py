@@ -41,14 +41,16 @@ def main(job: Job) -> int:
 
     with warm.mirrored() if warm else nullcontext():
         status = shell.run(job.inputs.run, job.environment() | variables)
-        with job.open(proposals) as engine:
+    with job.open(proposals) as engine:
+        row = _worked_on(job, engine, name, began)
+        if row and row.name == name and row.state.status == "running" and not status:
+            status = _finish(engine, name)
             row = _worked_on(job, engine, name, began)
-            if row and row.name == name and row.state.status == "running" and not status:
-                status = _finish(engine, name)
-                row = _worked_on(job, engine, name, began)
-            paused = bool(row and row.state.status == "paused")
-            report.set_outputs(engine, name, row, bool(row and row.state.started < began))
-            runtime.add_summary(report.of_run(engine, row) if row else report.of_no_run(engine))
+            if warm:
+                warm.save()
+        paused = bool(row and row.state.status == "paused")
+        report.set_outputs(engine, name, row, bool(row and row.state.started < began))
+        runtime.add_summary(report.of_run(engine, row) if row else report.of_no_run(engine))
     if row and paused and status == RunPausedError.exit_status:
         report.announce_pause(row)
         return 0

@@ -35,7 +35,7 @@ def command(action: str | None, force: bool, dry_run: bool, as_json: bool, **wan
 
     wanted["repository"] = wanted["repository"] or places.repository()
     wanted["store"] = wanted["store"] or click.get_current_context().find_root().params["store"]
-    steps = []
+    steps: list[str] = []
     action = action or _usual_action(wanted["repository"], steps)
     files: dict[str, str] = {}
     sections = [templates.persistence(wanted["store"] or "", public=wanted["public"])]
