@@ -13,8 +13,10 @@ from typing import Annotated, TypedDict
 
 import numpy
 import pytest
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
+from langchain_core.prompts import PromptTemplate
 from langgraph.channels.delta import DeltaChannel
+from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
@@ -40,10 +42,10 @@ THREAD = {"configurable": {"thread_id": "Order #1 / 状态"}}
 def saver(request):
     """Each call opens the store anew, as the next job would."""
 
-    def saver():
+    def saver(**options):
         state = stateward.open(URL)
         request.addfinalizer(state.close)
-        return StatewardSaver(state)
+        return StatewardSaver(state, **options)
 
     return saver
 
@@ -206,6 +208,48 @@ def test_strict_mode_rebuilds_only_the_graphs_own_types(saver):
     assert saver().with_allowlist([(Parcel.__module__, "Parcel")]).get_tuple(THREAD)
     with pytest.raises(InvalidInputError, match="Parcel"):
         saver().with_allowlist([]).get_tuple(THREAD)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_proposed_checkpoint_cannot_bring_a_class_that_acts(saver, strict):
+    prompt = PromptTemplate.from_template("{secret}")
+    with stateward.open(URL, proposals="proposals") as state:
+        proposer = StatewardSaver(state, types=[PromptTemplate])
+        chain(says(prompt)).compile(proposer).invoke({"log": []}, THREAD)
+    cli("apply", "proposals", "--store", URL)
+    with pytest.raises(InvalidInputError, match=r"types=\[PromptTemplate\]"):
+        (saver().with_allowlist([]) if strict else saver()).get_tuple(THREAD)
+    declared = saver(types=[PromptTemplate]).get_tuple(THREAD)
+    assert declared.checkpoint["channel_values"]["log"] == [prompt]
+
+
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+def test_a_transcript_channel_behaves_as_with_langgraphs_own_saver(saver, durability):
+    class Chat(TypedDict):
+        messages: Annotated[list, TranscriptChannel(list)]
+
+    def writes(*messages):
+        return lambda _: {"messages": list(messages)}
+
+    builder = chain(
+        writes(AIMessage("a", id="a"), AIMessage("b", id="b")),
+        lambda _: {},
+        writes(AIMessage("edited", id="a")),
+        writes(AIMessage("c", id="c")),
+        writes(RemoveMessage("b")),
+        lambda _: {"messages": [AIMessage(interrupt("go on?"), id="d")]},
+        schema=Chat,
+    )
+
+    def converse(saver):
+        for start in ({"messages": [HumanMessage("hi", id="hi")]}, Command(resume="yes")):
+            builder.compile(saver()).invoke(start, THREAD, durability=durability)
+        history = builder.compile(saver()).get_state_history(THREAD)
+        return [[m.content for m in state.values.get("messages", ())] for state in history]
+
+    reference, history = InMemorySaver(), converse(saver)
+    assert history[0] == ["hi", "edited", "c", "yes"]
+    assert history == converse(lambda: reference)
 
 
 def test_a_half_read_listing_does_not_block_a_write(saver):

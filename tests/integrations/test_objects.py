@@ -11,9 +11,9 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, RootModel, SecretStr
+from pydantic import BaseModel, ConfigDict, Field, RootModel, SecretStr, field_validator
 
-from stateward.errors import InvalidInputError
+from stateward.errors import InvalidInputError, StateIntegrityError
 from stateward.integrations._objects import Codec
 
 T = TypeVar("T")
@@ -38,6 +38,43 @@ class Box(BaseModel, Generic[T]):
     model_config = ConfigDict(extra="allow")
     item: T = Field(alias="Item")
     note: str = "none"
+
+    @field_validator("note")
+    @classmethod
+    def stripped(cls, note):
+        return note.strip()
+
+
+@dataclass
+class Workspace:
+    path: str
+
+    def __del__(self):
+        Path(self.path).touch()
+
+
+class Client(BaseModel):
+    path: str
+
+    def model_post_init(self, context):
+        Path(self.path).touch()
+
+
+class Heir(Client):
+    pass
+
+
+class Lazy(NamedTuple):
+    path: str
+
+    @property
+    def content(self):
+        Path(self.path).touch()
+
+
+class Holder:
+    def text(self):
+        return "its own"
 
 
 VALUES = [
@@ -72,6 +109,58 @@ def test_stored_data_neither_imports_nor_calls(name):
     with pytest.raises(InvalidInputError, match="has not defined"):
         Codec().load({"$": "object", "class": name, "fields": {}})
     assert "this" not in sys.modules
+
+
+def stored_as(cls, **fields):
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    return {"$": "object", "class": name, "fields": fields, "set": []}
+
+
+@pytest.mark.parametrize("cls", [Workspace, Client, Heir, Lazy])
+def test_a_class_with_methods_is_rebuilt_only_if_it_is_declared(cls):
+    remedy = rf"types=\[{cls.__name__}\]"
+    with pytest.raises(InvalidInputError, match=remedy):
+        Codec().load(stored_as(cls, path="acted"))
+    assert not Path("acted").exists()
+    path = str(Path("declared").absolute())
+    value = Codec([cls]).load(stored_as(cls, path=path))
+    assert (type(value), value.path) == (cls, path)
+    with pytest.raises(InvalidInputError, match=rf"state\[0\].*{remedy}"):
+        Codec().dump([value], "state")
+
+
+@pytest.mark.parametrize("types", [Parcel, Colour, ["Parcel"], [list[Parcel]]])
+def test_types_must_be_a_list_of_classes(types):
+    with pytest.raises(InvalidInputError, match="list of classes"):
+        Codec(types)
+
+
+def test_a_stored_field_cannot_replace_a_method():
+    assert Codec().load(stored_as(Parcel, grams=1, __eq__=1, removed=2)) == Parcel(1)
+    codec = Codec([Holder])
+    codec.holders = (Holder,)
+    for name in ("text", "__dict__"):
+        with pytest.raises(StateIntegrityError, match="replace one of its methods"):
+            codec.load(stored_as(Holder, **{name: {"text": 1}}))
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"$": []},
+        {"$": "object"},
+        {"$": "object", "class": 1},
+        {"$": "decimal", "value": "one"},
+        {"$": "zone", "value": "../../etc/passwd"},
+        {"$": "timedelta", "value": [10**30]},
+        stored_as(Point),
+        stored_as(Colour) | {"value": "blue"},
+    ],
+    ids=str,
+)
+def test_a_malformed_value_is_refused(stored):
+    with pytest.raises(StateIntegrityError, match="does not fit"):
+        Codec().load(stored)
 
 
 def test_a_secret_is_refused_with_its_path():

@@ -3,14 +3,17 @@
 Frameworks keep messages, dataclasses and the like, and hand them to a store without their types.
 What is not plain becomes `{"$": kind, ...}`, so that the change between two states stays small.
 
-Loading imports nothing and calls nothing that stored data names. A class is looked for among
-those that the program has already defined, must be one that only holds data, and is filled in
-without its `__init__`.
+A read-only job can propose any state, which a job with more rights then loads. So loading imports
+nothing, and fills in a class that the program has already defined, without its `__init__`. That is
+not enough for a class with methods: a forged model client or tool would act on the forger's fields.
+Such a class must be declared by the caller, or be among the framework's own messages. One without
+methods can do no more than a dict.
 """
 
 import dataclasses
 import marshal
 import math
+import re
 import sys
 import weakref
 from collections import Counter, OrderedDict, deque
@@ -19,13 +22,14 @@ from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from types import MemberDescriptorType
+from typing import Any, Generic
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
-from stateward.errors import InvalidInputError, StateIntegrityError
+from stateward.errors import InvalidInputError, StateIntegrityError, StatewardError
 
 _PLAIN = frozenset({str, int, bool, type(None), bytes})
 
@@ -64,12 +68,21 @@ _STANDARD: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = 
 }
 _KINDS = {cls: kind for kind, (cls, _, _) in _STANDARD.items()}
 
+# What the dataclass, named tuple and pydantic machinery adds to a class, and how it is shown.
+_HARMLESS = re.compile(
+    "__(init|repr|str|eq|lt|le|gt|ge|hash|setattr|delattr|[gs]etstate|getnewargs|replace|dict"
+    "|weakref|signature|annotate_func|pydantic_.+)__|_replace|_asdict"
+)
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+_MACHINERY = (*BaseModel.__mro__, RootModel, Generic, tuple)
+
 
 class UnstorableError(Exception):
     """Gathers the path to the value as it passes up through the containers."""
 
-    def __init__(self, value: object) -> None:
-        self.type = type(value).__qualname__
+    def __init__(self, cls: type, *, undeclared: bool = False) -> None:
+        self.type = cls.__qualname__
+        self.undeclared = undeclared
         self.path = ""
 
 
@@ -77,7 +90,13 @@ class Codec:
     holders: tuple[type, ...] = ()
     """A framework's own classes that only hold data, though they are no dataclasses."""
 
-    def __init__(self) -> None:
+    modules: tuple[str, ...] = ()
+    """How the names of the modules start whose classes for data need no declaring."""
+
+    def __init__(self, types: Iterable[type] = ()) -> None:
+        self.types = tuple(types) if isinstance(types, Iterable) else (None,)
+        if isinstance(types, type) or not all(isinstance(each, type) for each in self.types):
+            raise InvalidInputError("types is a list of classes, such as types=[Order].")
         self._holders: set[type] = set()
         self._classes: dict[str, type] = {}
         self._models: dict[int, tuple[bytes, Any]] = {}
@@ -87,9 +106,14 @@ class Codec:
         try:
             return self._dump(value)
         except UnstorableError as error:
+            remedy = (
+                self.how_to_declare(error.type)
+                if error.undeclared
+                else "Keep it out of the state, or make it a dataclass, a pydantic model or plain "
+                "data."
+            )
             raise InvalidInputError(
-                f"Cannot store {what}{error.path}, of type {error.type}. Keep it out of the state, "
-                "or make it a dataclass, a pydantic model or plain data."
+                f"Cannot store {what}{error.path}, of type {error.type}. {remedy}"
             ) from None
         except RecursionError:
             raise InvalidInputError(
@@ -97,11 +121,22 @@ class Codec:
             ) from None
 
     def load(self, stored: Any) -> Any:
+        try:
+            return self._load(stored)
+        except StatewardError:
+            raise
+        except _MALFORMED as error:
+            raise StateIntegrityError(
+                f"A stored value does not fit its type ({type(error).__name__}: {error!s:.200}). "
+                "Restore the class as it was, or delete that state and start it again."
+            ) from error
+
+    def _load(self, stored: Any) -> Any:
         if type(stored) is list:
-            return [item if type(item) in _PLAIN else self.load(item) for item in stored]
+            return [item if type(item) in _PLAIN else self._load(item) for item in stored]
         if type(stored) is not dict:
             return stored
-        loaded = {k: v if type(v) in _PLAIN else self.load(v) for k, v in stored.items()}
+        loaded = {k: v if type(v) in _PLAIN else self._load(v) for k, v in stored.items()}
         kind = loaded.get("$")
         if kind is None:
             return loaded
@@ -113,7 +148,7 @@ class Codec:
 
     def dump_other(self, value: object) -> Any:
         """For a framework's codec to extend, with `tagged` or with a value that stands in."""
-        raise UnstorableError(value)
+        raise UnstorableError(type(value))
 
     def load_other(self, kind: str, value: Any) -> Any:
         raise StateIntegrityError(f"A stored value is of the unknown kind {kind!r}. Upgrade.")
@@ -128,9 +163,23 @@ class Codec:
             or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
         )
 
+    def trusts(self, cls: type) -> bool:
+        """Whether a class for data may be rebuilt from whatever a writer has stored."""
+        return self.declared(cls) or issubclass(cls, Enum) or not _has_methods(cls)
+
+    def declared(self, cls: type) -> bool:
+        return issubclass(cls, self.types) or cls.__module__.startswith(self.modules)
+
+    def how_to_declare(self, name: str) -> str:
+        return f"A class with methods is rebuilt only if it is declared: pass types=[{name}]."
+
     def name(self, cls: type) -> str:
+        """Refuses at the write what the next job would refuse to load."""
         name = f"{cls.__module__}:{cls.__qualname__}"
-        self._classes[name] = cls
+        if self._classes.get(name) is not cls:
+            if not self.trusts(cls):
+                raise UnstorableError(cls, undeclared=True)
+            self._classes[name] = cls
         return name
 
     def find(self, name: str) -> type:
@@ -141,6 +190,11 @@ class Codec:
                     f"The stored state holds a {name}, which this program has not defined as a "
                     "class for data. Import its module first: Stateward never imports what stored "
                     "data names."
+                )
+            if not self.trusts(cls):
+                raise InvalidInputError(
+                    f"The stored state holds a {name}. {self.how_to_declare(cls.__qualname__)} "
+                    "If this program stores no such thing, the state was forged: delete it."
                 )
             self._classes[name] = cls
         return self._classes[name]
@@ -226,7 +280,10 @@ class Codec:
             return tuple.__new__(cls, [known[name] for name in cls._fields])
         built = object.__new__(cls)
         if dataclasses.is_dataclass(cls):
-            fields = _defaults(cls, fields) | fields
+            kept = {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
+            fields = _defaults(cls, kept) | kept
+        elif any(name.startswith("__") or callable(getattr(cls, name, None)) for name in fields):
+            raise ValueError(f"a field of {cls.__qualname__} would replace one of its methods")
         elif hasattr(cls, "__setstate__"):
             built.__setstate__(fields)
             return built
@@ -250,6 +307,18 @@ def _defaults(cls: Any, present: Mapping[str, Any]) -> dict[str, Any]:
         if f.name not in present
         and not (f.default is dataclasses.MISSING and f.default_factory is dataclasses.MISSING)
     }
+
+
+def _has_methods(cls: type) -> bool:
+    """Counts properties too, but not class methods, which never see an instance's fields."""
+    return any(
+        hasattr(type(member), "__get__")
+        and not isinstance(member, classmethod | staticmethod | MemberDescriptorType)
+        and not (_HARMLESS.fullmatch(name) or name in vars(base).get("_fields", ()))
+        for base in cls.__mro__
+        if base not in _MACHINERY
+        for name, member in vars(base).items()
+    )
 
 
 def _defined(name: str) -> type | None:

@@ -2,10 +2,10 @@
 
 import asyncio
 import operator
-import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
+from types import UnionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stateward.clock import timestamp
@@ -36,9 +36,12 @@ _BUILT_IN: dict[str, Any] = {
 class StatewardCheckpointStorage:
     """For `WorkflowBuilder(checkpoint_storage=...)`. Storages of different names are separate."""
 
-    def __init__(self, state: "State", name: str = "default") -> None:
+    def __init__(
+        self, state: "State", name: str = "default", *, types: Iterable[type] = ()
+    ) -> None:
+        """`types` are the classes with methods that a checkpoint may hold."""
         self._shelf = Shelves(state._engine.log, "agent-framework").named(name)
-        self._codec = _WorkflowCodec()
+        self._codec = _WorkflowCodec(types)
 
     async def save(self, checkpoint: WorkflowCheckpoint) -> str:
         fields = checkpoint.to_dict()
@@ -123,10 +126,12 @@ class _WorkflowCodec(Codec):
         framework.Message,
         framework.WorkflowEvent,
     )
+    # The framework's own storages allow the same.
+    modules = ("agent_framework.", "agent_framework_orchestrations.", "openai.types.")
 
     def dump_other(self, value: object) -> Any:
         origin, arguments = typing.get_origin(value), list(typing.get_args(value))
-        if origin in (typing.Union, types.UnionType):
+        if origin in (typing.Union, UnionType):
             return self.tagged("union", arguments)
         if origin is typing.Literal:
             return self.tagged("literal", arguments)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -126,9 +126,9 @@ class _Team(Protocol):
     async def load_state(self, state: Mapping[str, Any]) -> None: ...
 
 
-async def save_team(state: "State", name: str, team: _Team) -> None:
+async def save_team(state: "State", name: str, team: _Team, *, types: Iterable[type] = ()) -> None:
     """Saves a team, or one agent. Only what changed since the last save is stored."""
-    parts = {"state": Codec().dump(dict(await team.save_state()), "the team's state")}
+    parts = {"state": Codec(types).dump(dict(await team.save_state()), "the team's state")}
     shelf = Shelves(state._engine.log, "autogen").named(name)
 
     def decide(held: Versions) -> list[Record[Any]]:
@@ -139,13 +139,13 @@ async def save_team(state: "State", name: str, team: _Team) -> None:
     await asyncio.to_thread(shelf.write, decide)
 
 
-async def load_team(state: "State", name: str, team: _Team) -> bool:
+async def load_team(state: "State", name: str, team: _Team, *, types: Iterable[type] = ()) -> bool:
     """Puts the saved state into `team`. Returns False, and leaves it alone, if there is none."""
 
     def read() -> Any:
         with Shelves(state._engine.log, "autogen").named(name).read() as held:
             saved = held.get((), "team")
-            return Codec().load(held.value(saved, "state")) if saved else None
+            return Codec(types).load(held.value(saved, "state")) if saved else None
 
     if (saved := await asyncio.to_thread(read)) is None:
         return False

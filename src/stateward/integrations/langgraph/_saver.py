@@ -10,7 +10,7 @@ import asyncio
 import builtins
 import copy
 import re
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +28,7 @@ from langgraph.checkpoint.base import (
     get_checkpoint_metadata,
 )
 
-from stateward.errors import InvalidInputError
+from stateward.errors import InvalidInputError, StateConflictError
 from stateward.integrations._versions import Shelf, Shelves, Version, Versions
 from stateward.integrations.langgraph._codec import GraphCodec
 from stateward.log.records import Record
@@ -37,16 +37,20 @@ if TYPE_CHECKING:
     from stateward import State
 
 _CHANNEL = "channel:"
+# A `TranscriptChannel` hands over how many of the parent's messages it keeps, and the new ones.
+# They are stored as a list like any other, which the channel also accepts.
+_TRANSCRIPTS = ("_TranscriptWrite", "_TranscriptRef")
 _TASK_IDS = re.compile(r":[^|]*")
 
 
 class StatewardSaver(BaseCheckpointSaver[int]):
     """Keeps a graph's checkpoints in `state`: `builder.compile(StatewardSaver(state))`."""
 
-    def __init__(self, state: "State") -> None:
+    def __init__(self, state: "State", *, types: Iterable[type] = ()) -> None:
+        """`types` are the classes with methods that the graph's state may hold."""
         super().__init__()
         self._threads = Shelves(state._engine.log, "langgraph")
-        self._codec = GraphCodec()
+        self._codec = GraphCodec(types)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         with self._thread(config).read() as thread:
@@ -96,14 +100,20 @@ class StatewardSaver(BaseCheckpointSaver[int]):
             "checkpoint": dump(own, "the checkpoint"),
             "metadata": dump(get_checkpoint_metadata(config, metadata), "the metadata"),
         }
+        inherited = {}
         for channel, value in checkpoint["channel_values"].items():
+            if type(value).__name__ in _TRANSCRIPTS:
+                inherited[_CHANNEL + channel] = getattr(value, "base", value.head)
+                value = [entry.value for entry in getattr(value, "entries", ())]
             parts[_CHANNEL + channel] = dump(value, f"the channel {channel}")
-        key, parent = checkpoint["id"], get_checkpoint_id(config) or ""
-        self._thread(config).write(
-            lambda thread: [
-                thread.put(group, key, parts, parent=thread.get(group, parent), label=(parent,))
-            ]
-        )
+        key, parent_id = checkpoint["id"], get_checkpoint_id(config) or ""
+
+        def decide(thread: Versions) -> builtins.list[Record[Any]]:
+            parent = thread.get(group, parent_id)
+            whole = {p: _first(thread, parent, p, n) + parts[p] for p, n in inherited.items()}
+            return [thread.put(group, key, parts | whole, parent=parent, label=(parent_id,))]
+
+        self._thread(config).write(decide)
         return _config(config["configurable"]["thread_id"], group[1], key)
 
     def put_writes(
@@ -200,7 +210,8 @@ class StatewardSaver(BaseCheckpointSaver[int]):
 
     def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> "StatewardSaver":
         clone = copy.copy(self)
-        clone._codec = GraphCodec({*(self._codec.allowed or ()), *extra_allowlist})
+        schema = {*(self._codec.schema or ()), *extra_allowlist}
+        clone._codec = GraphCodec(self._codec.types, schema)
         return clone
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -305,6 +316,16 @@ class StatewardSaver(BaseCheckpointSaver[int]):
 def _find(thread: Versions, config: RunnableConfig) -> Version | None:
     checkpoints = thread.groups.get(("checkpoints", _namespace(config)), {})
     return checkpoints.get(get_checkpoint_id(config) or max(checkpoints, default=""))
+
+
+def _first(thread: Versions, parent: Version | None, part: str, count: int) -> list[Any]:
+    """The messages that a transcript keeps of its parent's."""
+    held = thread.value(parent, part) if count and parent and part in parent.parts else []
+    if len(held) < count:
+        raise StateConflictError(
+            f"The thread {thread.shelf!r} was pruned or deleted while its graph ran. Run it again."
+        )
+    return list(held[:count])
 
 
 def _checkpoints(thread: Versions) -> list[Version]:
