@@ -165,10 +165,27 @@ def test_text_that_is_not_unicode_is_refused_before_it_is_sent(github):
     assert github.requests == []
 
 
-def test_a_page_that_is_not_the_api_is_unavailable(github):
-    github.fail("GET", reply=Reply(200, b"<html>"))
-    with pytest.raises(StateServiceUnavailableError, match="did not answer with JSON"):
-        github.client().get(ISSUES)
+@pytest.mark.parametrize("key", ["", "artifacts"])
+@pytest.mark.parametrize("body", [b"<html>", b"", {"message": "hello"}], ids=str)
+def test_a_page_that_is_not_the_api_is_no_empty_list(github, body, key):
+    github.fail("GET", reply=Reply(200, body))
+    with pytest.raises(StateServiceUnavailableError, match="Is that GitHub's API"):
+        list(github.client().paginate(ISSUES, key=key))
+
+
+def test_a_signed_url_reaches_no_log(github, caplog):
+    caplog.set_level("INFO")
+    github.route("GET", "/file", rest=False, authenticate=False)(lambda request: b"content")
+    github.fail("GET", reply=Reply(302, headers={"Location": "/file?se=1&sig=hunter2"}))
+    assert github.client().download(f"{ISSUES}?state=all", max_bytes=10) == b"content"
+    assert "/file" in caplog.text
+    assert "state=all" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+def test_a_huge_refusal_is_cut_short(github):
+    github.fail("GET", reply=Reply(404, b"x" * 5_000_000))
+    assert len(github.client().request("GET", ISSUES, allow={404}).content) < 2_000_000
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ from base64 import b64encode
 from contextlib import closing
 
 import pytest
+from support.outages import eventually
 from support.proxy import Proxy
 from support.servers import Etcd, certificate_files, shared
 
@@ -101,3 +102,21 @@ def test_an_unknown_authority_is_refused(tmp_path):
             store.list("")
         with opened(f"{url}?ca={certificate}") as store:
             assert store.list("") == []
+
+
+def test_a_named_client_certificate_with_authentication_on_is_explained(tmp_path):
+    certificate, private = certificate_files(tmp_path)
+    files = f"--cert-file={certificate}", f"--key-file={private}"
+    server = Etcd(
+        *files, f"--trusted-ca-file={certificate}", "--client-cert-auth", "--bcrypt-cost=4"
+    )
+    server.scheme = "https"
+    url = f"etcd://127.0.0.1:{server.port}?ca={certificate}&cert={certificate}&key={private}"
+    server.ready = lambda: True
+    with server, opened(url) as store:
+        assert eventually(lambda: store.list("")) == []
+        store._gateway.post("auth/user/add", {"name": "root", "password": "s3cret"})
+        store._gateway.post("auth/user/grant", {"user": "root", "role": "root"})
+        store._gateway.post("auth/enable", {})
+        with pytest.raises(StateAccessDeniedError, match="common name"):
+            store.list("")

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from support.outages import eventually
 from support.proxy import Proxy
 from support.servers import KINDS, use
 from support.tools import wait_until
@@ -31,18 +32,6 @@ def commits(store, stream="main"):
     while page := store.load(stream, len(found), 1000).commits:
         found += page
     return found
-
-
-def patiently(call):
-    """Repeats a call until the store answers; a loaded machine can outlast a short time-out."""
-
-    def attempt():
-        try:
-            return [call()]
-        except StateServiceUnavailableError:
-            return None
-
-    return wait_until(attempt, "the store to answer")[0]
 
 
 class TestClient:
@@ -77,14 +66,14 @@ class TestClient:
             closing(stores.connect(direct)) as other,
         ):
             other.save("main", 0, b"first")
-            patiently(lambda: store.trim("warm-up", 1))
-            patiently(lambda: commits(store))
+            eventually(lambda: store.trim("warm-up", 1))
+            eventually(lambda: commits(store))
             proxy.hang()
             with pytest.raises(StateServiceUnavailableError):
                 store.save("main", 1, b"late")
             other.save("main", 1, b"second")
             proxy.heal()
-            assert patiently(lambda: commits(store)) == [b"first", b"second"]
+            assert eventually(lambda: commits(store)) == [b"first", b"second"]
 
     @pytest.mark.parametrize("server", ["postgres", "redis", "etcd"], indirect=True)
     def test_a_killed_server_keeps_all_that_it_acknowledged(self, server):
@@ -97,7 +86,7 @@ class TestClient:
                     store.save(stream, head, b"%d" % head * 500)
                     head = acknowledged[number] = head + 1
                 except (StateServiceUnavailableError, StateConflictError):
-                    head = patiently(lambda: store.load(stream, 0, 0).head)
+                    head = eventually(lambda: store.load(stream, 0, 0).head)
                     assert acknowledged[number] <= head
 
         with closing(stores.connect(server.url())) as store, ThreadPoolExecutor(3) as pool:
@@ -144,7 +133,7 @@ class TestEngine:
             assert time.monotonic() - started < 9  # The read's deadline, not the store's.
             proxy.heal()
             with pytest.raises(stateward.StateSourceInvalidError):
-                patiently(lambda: state.memory.release_state_for_use("key"))
+                eventually(lambda: state.memory.release_state_for_use("key"))
 
     @pytest.mark.parametrize("server", ["postgres", "redis", "etcd"], indirect=True)
     def test_a_run_rides_out_a_killed_server(self, server):

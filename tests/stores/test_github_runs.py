@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.cli import cli
+from support.copying import there_and_back
 from support.fake_github import FakeGitHub
 from support.gitea import new_repository
 from support.resume import kill_and_resume
@@ -51,6 +52,18 @@ class TestKillAndResume:
         first = {"Run status": "finished", "Step": "report#1", "Last checkpoint": "1"}
         assert github.projects.board()[0] == ("../夜间 run/1", first)
         assert len(github.projects.board()) == 2
+
+
+def test_copy_moves_a_store_in_and_out_of_issues_on_gitea(monkeypatch):
+    repo = new_repository()
+    for name, value in repo.environment().items():
+        monkeypatch.setenv(name, value)
+    there_and_back(f"github-issues://{repo.name}")
+
+
+def test_copy_moves_a_store_in_and_out_of_artifacts(github, enter):
+    enter(github.run())
+    there_and_back("artifact:")
 
 
 def test_after_a_full_rerun_an_effect_is_probed_not_repeated(github, enter):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, StateGraph
+from support.copying import there_and_back
 from support.outages import eventually, settle
 from support.proxy import Proxy
 from support.resume import kill_and_resume
@@ -192,6 +193,15 @@ def test_a_killed_run_resumes_on_sqlite():
 
 def test_a_killed_run_resumes_on_postgres(on_postgres):
     kill_and_resume(on_postgres())
+
+
+def test_copy_moves_a_store_in_and_out(on_postgres):
+    there_and_back(on_postgres())
+
+
+def test_a_missing_database_is_not_waited_for(postgres):
+    with pytest.raises(InvalidInputError, match="the database must exist"):
+        stores.connect(f"langgraph+{postgres.dsn(database='absent')}").load("main", 0, 1)
 
 
 def test_the_documented_config_works(store):

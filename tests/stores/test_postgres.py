@@ -67,6 +67,20 @@ def test_a_save_and_a_load_are_one_round_trip_each(server):
         assert proxy.round_trips - before == 21
 
 
+@pytest.mark.parametrize(
+    ("code", "error"), [("XX000", StateServiceUnavailableError), ("XX001", StateIntegrityError)]
+)
+def test_only_corruption_is_reported_as_damage(server, code, error):
+    with opened(server.url(name=code)) as store:
+        store.save("main", 0, b"first")
+        server.sql(
+            f'CREATE OR REPLACE FUNCTION "{code}".trim(_stream text, _through bigint) RETURNS void '
+            f"LANGUAGE plpgsql AS $$ BEGIN RAISE SQLSTATE '{code}'; END $$"
+        )
+        with pytest.raises(error):
+            store.trim("main", 1)
+
+
 def test_a_step_is_one_round_trip(server):
     with (
         Proxy(server.port) as proxy,

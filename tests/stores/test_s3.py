@@ -169,7 +169,9 @@ def issuer(monkeypatch):
         def do_POST(self):
             form = self.rfile.read(int(self.headers["Content-Length"])).decode()
             echo = form.replace("&", " ")
-            self.answer(403, f"<E><Code>AccessDenied</Code><Message>{echo}</Message></E>")
+            if self.path == "/keyless":
+                echo = "Couldn't retrieve verification key from your identity provider"
+            self.answer(400, f"<E><Code>InvalidIdentityToken</Code><Message>{echo}</Message></E>")
 
         def answer(self, status, body):
             self.send_response(status)
@@ -211,8 +213,20 @@ def test_a_role_that_does_not_trust_the_job_is_explained(moto, issuer, monkeypat
     assert "WebIdentityToken=***" in str(caught.value)
 
 
-def test_kms_uses_the_jobs_identity_too(moto, issuer, monkeypatch):
+def test_sts_that_cannot_reach_github_is_worth_another_try(moto, issuer, monkeypatch):
+    sts = os.environ["ACTIONS_ID_TOKEN_REQUEST_URL"]
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", f"{sts}/keyless")
+    with pytest.raises(StateServiceUnavailableError, match="verification key"):
+        stores.connect(moto.url()).load("main", 0, 1)
 
+
+def test_a_missing_ca_bundle_is_named(moto, issuer, monkeypatch):
+    monkeypatch.setenv("AWS_CA_BUNDLE", "absent.pem")
+    with pytest.raises(InvalidInputError, match="AWS_CA_BUNDLE"):
+        KmsKey("alias/state").wrap(b"k" * 32, "store")
+
+
+def test_kms_uses_the_jobs_identity_too(moto, issuer, monkeypatch):
     key = KmsKey(moto.client("kms").create_key()["KeyMetadata"]["Arn"])
     assert key.unwrap(key.wrap(b"k" * 32, "store"), "store") == b"k" * 32
     assert len(issuer) == 1

@@ -1,3 +1,4 @@
+import base64
 import json
 import random
 import signal
@@ -10,12 +11,15 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
-from support.cli import STATEWARD, cli
+from support.cli import STATEWARD, cli, process
+from support.copying import there_and_back
 from support.outages import eventually, settle
 from support.proxy import Proxy
 from support.resume import kill_and_resume
 from support.temporal import Temporal
 from support.tools import ROOT, wait_until
+from temporalio.client import Client
+from temporalio.service import RPCError, RPCStatusCode
 
 import stateward
 from stateward import stores
@@ -217,7 +221,8 @@ def test_the_environment_says_where_the_server_is(monkeypatch):
         "gh-aw-projects",
         True,
     )
-    assert read_settings("temporal://127.0.0.1").tls is False
+    for url in ("temporal://127.0.0.1", "temporal://[::1]", "temporal://?TLS=off"):
+        assert read_settings(url).tls is False
     monkeypatch.setenv("TEMPORAL_API_KEY", "hunter2")
     assert "hunter2" not in repr(read_settings("temporal://"))
 
@@ -225,9 +230,12 @@ def test_the_environment_says_where_the_server_is(monkeypatch):
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
-        ("temporal://?queue=x", "'queue' is unknown"),
+        ("temporal://?queue=x", "'queue', which is not one of"),
         ("temporal://?task_queue=", "empty"),
-        ("temporal://?worker=mine", "embedded or external"),
+        ("temporal://?worker=mine", "worker=embedded or worker=external"),
+        ("temporal://?timeout=0", "timeout above 0"),
+        ("temporal://localhost:port", "port that is not a number"),
+        ("temporal://a,b", "several hosts"),
         ("temporal://?timeout=soon", "not a duration"),
         ("temporal://me:hunter2@localhost", "TEMPORAL_API_KEY"),
         ("temporal://localhost/a?namespace=b", "two namespaces"),
@@ -241,6 +249,66 @@ def test_a_bad_url_is_explained(bad, cause):
 
 def test_a_killed_run_resumes(url):
     kill_and_resume(url())
+
+
+def test_copy_moves_a_store_in_and_out(url):
+    there_and_back(url("&timeout=90"))
+
+
+FULL_CONFIG = """\
+state_persistence:
+  engine: external            # artifact | git | external | sqlite
+  external:
+    type: temporal
+    task_queue: gh-aw-projects
+    namespace: "${GITHUB_REPOSITORY}"
+  checkpoint_interval: 10m    # unset: every step is in the store before the next begins
+  encryption:
+    enabled: true
+    kms_key: "${STATE_ENCRYPTION_KEY}"
+state:
+  retention_steps: 5
+  compression: gzip           # gzip | zstd | none (or false)
+"""
+JOB = """
+import os
+
+def main(run):
+    print(run.step("plan", os.getenv, "ATTEMPT"))
+    assert os.environ["ATTEMPT"] == "second"
+"""
+
+
+def test_a_failed_run_resumes_on_another_runner_with_the_full_config(server, name, monkeypatch):
+    Path(".github").mkdir()
+    Path(".github/stateward.yml").write_text(FULL_CONFIG)
+    Path("job.py").write_text(JOB)
+    monkeypatch.setenv("GITHUB_REPOSITORY", f"octo/{name}")
+    monkeypatch.setenv("TEMPORAL_ADDRESS", server.address)
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", base64.b64encode(bytes(range(32))).decode())
+    for attempt, status in (("first", 1), ("second", 0)):
+        monkeypatch.setenv("ATTEMPT", attempt)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(Path(attempt).absolute()))
+        assert process("run", "job.py", "--run", "nightly", status=status).stdout == "first\n"
+    cli("state", "save", "key", "--source", "test", input='"sealed"')
+    assert cli("state", "load", "key").stdout.strip() == '"sealed"'
+    cli("verify")
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("ExecuteMultiOperation API is disabled on this namespace.", "PERMISSION_DENIED"),
+        ("unknown method ExecuteMultiOperation", "UNIMPLEMENTED"),
+    ],
+)
+def test_a_server_without_update_with_start_is_named(url, opened, monkeypatch, words, status):
+    async def refuse(*arguments, **options):
+        raise RPCError(words, RPCStatusCode[status], b"")
+
+    monkeypatch.setattr(Client, "execute_update_with_start_workflow", refuse)
+    with pytest.raises(InvalidInputError, match="needs Update-With-Start"):
+        opened(url()).save("main", 0, b"first")
 
 
 def test_the_documented_config_works_with_the_worker_command(server, name, monkeypatch):

@@ -7,7 +7,7 @@ from typing import Any, Self
 import httpx
 
 from stateward.clock import Clock
-from stateward.errors import InvalidInputError, StateAccessDeniedError
+from stateward.errors import InvalidInputError, StateAccessDeniedError, StateServiceUnavailableError
 from stateward.github.transport import RateLimitedError, Transport, body_of
 
 __all__ = ["GitHubClient", "RateLimitedError"]
@@ -99,7 +99,11 @@ class GitHubClient:
         pages, seen = 1, 0
         while True:
             body = body_of(response)
-            items = (body[key] if key else body) or []
+            items = (body.get(key, body) if key and isinstance(body, dict) else body) or []
+            if not isinstance(items, list):
+                raise StateServiceUnavailableError(
+                    f"GET {response.url.path} did not answer with a list. Is that GitHub's API?"
+                )
             yield from items
             pages, seen = pages + 1, seen + len(items)
             if link := response.links.get("next"):

@@ -5,6 +5,7 @@ limit refused it, or the caller calls it idempotent. Messages show no query stri
 URLs keep their secret there.
 """
 
+import logging
 import ssl
 from collections.abc import Collection, Mapping
 from email.utils import mktime_tz, parsedate_tz
@@ -26,6 +27,8 @@ from stateward.errors import (
 _ATTEMPTS = 4
 _MAX_REDIRECTS = 5
 _MAX_REPLY_BYTES = 100_000_000
+_MAX_REFUSAL_BYTES = 1_000_000
+_SIGNATURES = {"sig", "signature", "x-amz-signature"}
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 _ERRORS: dict[int, type[StatewardError]] = {
     401: StateAccessDeniedError,
@@ -50,6 +53,7 @@ class Transport:
     def __init__(self, clock: Clock, *, timeout: float = 30, max_wait: float = 200) -> None:
         self._clock = clock
         self._max_wait = max_wait
+        logging.getLogger("httpx").addFilter(_hide_signatures)
         self._http = httpx.Client(
             timeout=timeout, verify=_trusted_authorities(), headers={"User-Agent": "stateward"}
         )
@@ -138,6 +142,8 @@ class Transport:
                     raise InvalidInputError(
                         f"{_describe(request)} answered with more than {max_bytes:,} bytes."
                     )
+                if len(body) > _MAX_REFUSAL_BYTES and not response.is_success:
+                    break
         finally:
             response.close()
         response.headers.pop("content-encoding", None)  # `body` is decoded already
@@ -158,9 +164,10 @@ class Transport:
 
 
 def body_of(response: httpx.Response) -> Any:
-    """The reply's JSON, or None if it has no body."""
+    """The reply's JSON, or None if it has no body. A read that lost its body is no empty list."""
+    read = response.request.method == "GET" and response.status_code == 200
     try:
-        return response.json() if response.content else None
+        return response.json() if response.content or read else None
     except ValueError as error:
         raise StateServiceUnavailableError(
             f"{_describe(response.request)} did not answer with JSON. Is that GitHub's API?"
@@ -207,6 +214,18 @@ def _is_rate_limit(response: httpx.Response) -> bool:
 
 def _describe(request: httpx.Request) -> str:
     return f"{request.method} {request.url.host}{request.url.path}"
+
+
+def _hide_signatures(record: logging.LogRecord) -> bool:
+    """httpx logs every URL at the level INFO, and a signed one lets its reader write the blob."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            url.copy_with(query=None)
+            if isinstance(url, httpx.URL) and _SIGNATURES & {*map(str.lower, url.params)}
+            else url
+            for url in record.args
+        )
+    return True
 
 
 def _bearer(token: str) -> str:

@@ -24,7 +24,10 @@ from stateward.stores.address import is_loopback
 
 # Longer than obstore's own margin of five minutes, so that it is never handed what it discards.
 _RENEW_SECONDS = 600
-_PASSING = ("IDPCommunicationError", "Throttling", "RequestLimitExceeded")
+# When STS cannot fetch GitHub's keys, it may also call the token invalid.
+_PASSING = re.compile(
+    "IDPCommunicationError|Throttling|RequestLimitExceeded|retrieve verification key"
+)
 
 
 class Credentials(Struct, frozen=True):
@@ -99,7 +102,10 @@ class JobRole:
             "RoleSessionName": f"stateward-{os.environ.get('GITHUB_RUN_ID', 'job')}",
             "WebIdentityToken": identity,
         }
-        authorities = ssl.create_default_context(cafile=os.environ.get("AWS_CA_BUNDLE") or None)
+        try:
+            authorities = ssl.create_default_context(cafile=os.environ.get("AWS_CA_BUNDLE") or None)
+        except OSError as error:
+            raise InvalidInputError(f"AWS_CA_BUNDLE cannot be read as PEM: {error}") from error
         try:
             response = httpx.post(self._url, data=form, timeout=self._timeout, verify=authorities)
             reply = ElementTree.fromstring(response.content)
@@ -112,8 +118,9 @@ class JobRole:
             return reply.findtext(f".//{{*}}{name}", "").replace(identity, "***")
 
         if not (response.is_success and field("Expiration")):
-            said = f"STS did not grant {self._arn} ({field('Code')}: {field('Message')})."
-            if not response.is_client_error or field("Code") in _PASSING:
+            reason = f"{field('Code')}: {field('Message')}"
+            said = f"STS did not grant {self._arn} ({reason})."
+            if not response.is_client_error or _PASSING.search(reason):
                 raise StateServiceUnavailableError(said)
             raise StateAccessDeniedError(
                 f"{said} The role must trust token.actions.githubusercontent.com for this "

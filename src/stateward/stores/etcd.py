@@ -198,6 +198,11 @@ class _Gateway:
                 f"{said} Name the server's authority with ?ca=FILE, a client certificate with "
                 "cert=FILE&key=FILE or, on a network that you trust, add ?tls=false."
             )
+        if "CommonName of client" in reason:
+            return StateAccessDeniedError(
+                f"{self._address}: with authentication on, etcd's gateway refuses a client "
+                "certificate that has a common name. Use one without, and a user and ETCD_PASSWORD."
+            )
         if any(words in reason for words in ("auth", "permission denied", "user name")):
             return StateAccessDeniedError(f"{said} Check the user, ETCD_PASSWORD and the roles.")
         if "too large" in reason or "larger than max" in reason:

@@ -182,27 +182,34 @@ class PostgresStore:
             raise self._translate(error) from error
 
     def _translate(self, error: psycopg.Error) -> StatewardError:
-        # A failure to connect has no SQLSTATE, only libpq's words.
-        state = error.sqlstate or ""
-        reason = self._address.explain(error.diag.message_primary or error)
-        said = f"{self._address}: {reason}."
-        if re.search("certificate|does not support SSL", reason):
-            return StateAccessDeniedError(
-                f"{said} Name the server's authority with ?sslrootcert=FILE or, on a network "
-                "that you trust, add ?sslmode=disable."
-            )
-        if state in ("42501", "25006") or re.search(
-            "authentication failed|no password|pg_hba|permission denied|role .* not", reason
-        ):
-            return StateAccessDeniedError(f"{said} Check the user, PGPASSWORD and the grants.")
-        if not state and re.search("database .* does not exist|no such database|invalid ", reason):
-            return InvalidInputError(f"{said} Check the URL; the database must exist.")
-        if state.startswith(("42", "3F", "23", "XX")):
-            return StateIntegrityError(
-                f"{said} The schema {self._name} is damaged or is not Stateward's. Restore a "
-                "backup, or name another with ?schema=NAME."
-            )
-        return StateServiceUnavailableError(said)
+        return translate(
+            error,
+            self._address,
+            f"The schema {self._name} is damaged or is not Stateward's. Restore a backup, or name "
+            "another with ?schema=NAME.",
+        )
+
+
+def translate(error: psycopg.Error, address: Address, if_damaged: str) -> StatewardError:
+    # A failure to connect has no SQLSTATE, only libpq's words.
+    state = error.sqlstate or ""
+    reason = address.explain(error.diag.message_primary or error)
+    said = f"{address}: {reason}."
+    if re.search("certificate|does not support SSL", reason):
+        return StateAccessDeniedError(
+            f"{said} Name the server's authority with ?sslrootcert=FILE or, on a network "
+            "that you trust, add ?sslmode=disable."
+        )
+    if state in ("42501", "25006") or re.search(
+        "authentication failed|no password|pg_hba|permission denied|role .* not", reason
+    ):
+        return StateAccessDeniedError(f"{said} Check the user, PGPASSWORD and the grants.")
+    if not state and re.search("database .* does not exist|no such database|invalid ", reason):
+        return InvalidInputError(f"{said} Check the URL; the database must exist.")
+    # Not XX000: that is the code of any error that has none of its own, passing ones too.
+    if state.startswith(("42", "3F", "23", "XX001", "XX002")):
+        return StateIntegrityError(f"{said} {if_damaged}")
+    return StateServiceUnavailableError(said)
 
 
 def connection_string(address: Address) -> str:

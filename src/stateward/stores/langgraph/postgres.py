@@ -1,6 +1,5 @@
 """LangGraph's `PostgresSaver`, on one connection that is replaced after any failure."""
 
-import re
 import threading
 import time
 from collections.abc import Iterator
@@ -10,10 +9,10 @@ import psycopg
 from langgraph.checkpoint.postgres import PostgresSaver
 from psycopg.rows import dict_row
 
-from stateward.errors import StateAccessDeniedError, StateServiceUnavailableError, StatewardError
+from stateward.errors import StateServiceUnavailableError
 from stateward.stores.address import Address
 from stateward.stores.langgraph.streams import SERIALIZER, Saver
-from stateward.stores.postgres import PatientConnection, connection_string
+from stateward.stores.postgres import PatientConnection, connection_string, translate
 
 _SETUP_LOCK = "hashtext('stateward langgraph')"
 
@@ -65,7 +64,8 @@ class PostgresCheckpointer:
             yield self._db
         except psycopg.Error as error:
             self.close()
-            raise self._translate(error) from error
+            if_damaged = "The tables are damaged or are not a checkpointer's. Restore a backup."
+            raise translate(error, self._address, if_damaged) from error
         finally:
             self._lock.release()
 
@@ -77,15 +77,6 @@ class PostgresCheckpointer:
             "AND attname = 'task_path')",
         )
         return self._has_tables
-
-    def _translate(self, error: psycopg.Error) -> StatewardError:
-        cause = self._address.explain(error.diag.message_primary or error)
-        # A refusal while connecting has no SQLSTATE.
-        if error.sqlstate in ("42501", "25006") or re.search(
-            "authentication|password|certificate", cause
-        ):
-            return StateAccessDeniedError(f"{self._address} refused access: {cause}")
-        return StateServiceUnavailableError(f"{self._address} cannot be used: {cause}")
 
 
 def _ask(db: PatientConnection, condition: str) -> bool:

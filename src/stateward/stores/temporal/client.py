@@ -201,6 +201,13 @@ def _translate(error: Exception, settings: Settings) -> StatewardError:
             f"{settings}: there is no such namespace. Name another, or create it with: "
             f"temporal operator namespace create --namespace {settings.namespace}"
         )
+    if "is disabled on this namespace" in str(error) or (
+        getattr(error, "status", None) == RPCStatusCode.UNIMPLEMENTED
+    ):
+        return InvalidInputError(
+            f"{settings}, refused: {str(error).rstrip('.')}. The store needs Update-With-Start: "
+            "upgrade the server, or turn that on."
+        )
     # A refusal while connecting arrives as a RuntimeError that only spells the status out.
     denied = (RPCStatusCode.UNAUTHENTICATED, RPCStatusCode.PERMISSION_DENIED)
     if getattr(error, "status", None) in denied or any(

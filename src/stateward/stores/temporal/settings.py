@@ -1,17 +1,17 @@
 """Where the Temporal store is: from the URL, then from Temporal's own variables and profile."""
 
 import re
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 from temporalio.envconfig import ClientConfigProfile
 from temporalio.service import TLSConfig
 
-from stateward.clock import seconds
 from stateward.errors import InvalidInputError
+from stateward.stores.address import Address, is_loopback
 
-_OPTIONS = ("task_queue", "namespace", "worker", "tls", "timeout")
-_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\]):\d+", re.IGNORECASE)
+_OPTIONS = ("task_queue", "namespace", "worker", "tls")
+_EXAMPLE = "temporal://HOST:7233/NAMESPACE?task_queue=QUEUE"
 
 
 class Settings(Struct, frozen=True):
@@ -33,37 +33,35 @@ class Settings(Struct, frozen=True):
 
 
 def read_settings(url: str) -> Settings:
+    given = Address(url, _EXAMPLE, known=_OPTIONS)
+    options = given.options
+    if given.user or given.password:
+        raise InvalidInputError("A Temporal URL takes no credentials. Set TEMPORAL_API_KEY.")
+    if given.hosts and len(given.endpoints(7233)) > 1:
+        raise given.invalid("names several hosts, but Temporal has one address")
+    if empty := [name for name, value in options.items() if not value.strip()]:
+        raise given.invalid(f"leaves the option {empty[0]} empty")
+    worker = options.get("worker", "embedded").strip().lower()
+    if worker not in ("embedded", "external"):
+        raise given.invalid("needs worker=embedded or worker=external")
     try:
-        parts = urlsplit(url)
         profile = ClientConfigProfile.load()
         tls = profile.to_client_connect_config().get("tls")
+        address = given.hosts or profile.address or "localhost"
+        local = is_loopback(urlsplit(f"//{address}").hostname or "")
     except (ValueError, RuntimeError, OSError) as error:
         raise InvalidInputError(
-            f"Cannot read the Temporal store's URL or the TEMPORAL_* variables: {error}"
+            f"Cannot read Temporal's profile or the TEMPORAL_* variables: {error}"
         ) from error
-    if "@" in parts.netloc:
-        raise InvalidInputError("A Temporal URL takes no credentials. Set TEMPORAL_API_KEY.")
-    options = dict(parse_qsl(parts.query, keep_blank_values=True))
-    for name, value in options.items():
-        if name not in _OPTIONS or not value.strip():
-            raise InvalidInputError(
-                f"The Temporal store's option {name!r} is unknown or empty. "
-                f"The options are: {', '.join(_OPTIONS)}."
-            )
-    address = parts.netloc or profile.address or "localhost"
-    if not re.search(r":\d+$", address):
-        address += ":7233"
-    if "tls" in options:
-        tls = _choice(options, "tls", "true", "false") and (tls or True)
-    namespace, repository = _names(unquote(parts.path).strip("/"), options.get("namespace", ""))
+    namespace, repository = _names(given.path, options.get("namespace", ""))
     return Settings(
-        address=address,
+        address=address if re.search(r":\d+$", address) else f"{address}:7233",
         namespace=namespace or profile.namespace or "default",
         repository=repository,
         task_queue=options.get("task_queue", "stateward"),
-        embedded_worker=_choice(options, "worker", "embedded", "external"),
-        timeout=seconds(options.get("timeout", 20), "The Temporal store's timeout"),
-        tls=not _LOOPBACK.fullmatch(address) if tls is None else tls,
+        embedded_worker=worker == "embedded",
+        timeout=given.timeout,
+        tls=given.switch("tls", not local if tls is None else bool(tls)) and (tls or True),
         api_key=profile.api_key,
         headers=dict(profile.grpc_meta),
     )
@@ -82,10 +80,3 @@ def _names(path: str, option: str) -> tuple[str, str]:
             f"The Temporal store's URL names two namespaces, {path!r} and {option!r}. Keep one."
         )
     return path or option, ""
-
-
-def _choice(options: dict[str, str], name: str, yes: str, no: str) -> bool:
-    value = options.get(name, yes).strip().lower()
-    if value not in (yes, no):
-        raise InvalidInputError(f"The Temporal store's {name} is {yes} or {no}, not {value!r}.")
-    return value == yes
