@@ -197,6 +197,23 @@ def test_the_command_gets_no_runtime_token_and_its_shell_run_is_finished(github,
     assert (row["id"], row["status"]) == (f"gh-{run.id}-Linux x", "finished")
 
 
+@pytest.mark.parametrize("series", ["", "n"])
+def test_one_dispatch_continues_every_job_of_a_matrix(github, store, quickly, series):
+    def workflow_run(event, **inputs):
+        run = github.run(event="workflow_dispatch")
+        inputs |= {"run": "stateward run job.py", "series": series, "event": event}
+        legs = [quickly(Step(run.job("work", READ), store, name=name, **inputs)) for name in "ab"]
+        quickly(Step(run.job("apply"), store, mode="apply", event=event))
+        return [(leg.outputs["run-id"], leg.outputs["resumed"]) for leg in legs]
+
+    first = workflow_run({}, deadline="0s")
+    [sent] = github.actions.dispatches
+    second = workflow_run({"inputs": sent.get("inputs")})
+
+    assert first[0] != first[1] and second == [(name, "true") for name, _ in first]
+    assert [run["status"] for run in cli_json("runs", "--store", store)] == ["finished"] * 2
+
+
 def paused_at_deadline(github, store, quickly, name, *, permissions=None, first=False):
     """One workflow run whose agent pauses the run `name`."""
     run = github.run(event="issues" if first else "workflow_dispatch")

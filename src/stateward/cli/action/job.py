@@ -85,6 +85,11 @@ class Job:
         return self.continued or f"gh-{self.number}"
 
     @property
+    def series(self) -> str:
+        """Each job of a matrix has its own, or they would take over each other's run."""
+        return self.inputs.series and "-".join(filter(None, (self.inputs.series, self.inputs.name)))
+
+    @property
     def label(self) -> str:
         """Names the journal and the cache entry of this line of work, legally."""
         inputs = self.inputs

@@ -76,8 +76,8 @@ def _plan(job: Job, engine: Engine, own_journal: bool) -> tuple[str, dict[str, s
     elif name := _run_of_earlier_attempt(job, engine, own_journal):
         variables = {"STATEWARD_RUN": name}
     else:
-        name = engine.runs.name_for(None, inputs.series)
-        variables = {"STATEWARD_SERIES": inputs.series}
+        name = engine.runs.name_for(None, job.series)
+        variables = {"STATEWARD_SERIES": job.series}
     with engine.main.lock:
         row = engine.main.fold.run(name)
     say(f"The run {name!r} is {row.state.status}." if row else f"The run {name!r} is new.")
@@ -88,7 +88,7 @@ def _run_of_earlier_attempt(job: Job, engine: Engine, own_journal: bool) -> str:
     """A re-run replays the run that it finished before, where the series would begin another."""
     if os.environ.get("GITHUB_RUN_ATTEMPT", "1") == "1":
         return ""
-    for row in engine.runs.rows(series=job.inputs.series, status="finished", limit=_RECENT):
+    for row in engine.runs.rows(series=job.series, status="finished", limit=_RECENT):
         ours = row.actor.run == job.number or (own_journal and row.actor == _PROPOSED)
         if ours and not row.state.thinned:
             return row.name
