@@ -1,14 +1,15 @@
 import click
 
 from stateward.cli.agent_learn import classify, learn
+from stateward.cli.agent_run import approvals, estimate, run
 
 
-@click.group(commands=[learn, classify])
+@click.group(commands=[run, estimate, approvals, learn, classify])
 def command() -> None:
-    """Triage issues by what the repository's history teaches.
+    """Triage issues, review pull requests and patrol a repository.
 
     \b
     Example:
+      stateward agent run triage --event issue.json --dry-run
       stateward agent learn history.json
-      stateward agent classify new.json --json
     """

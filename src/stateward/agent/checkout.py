@@ -1,0 +1,124 @@
+"""The repository's files: which there are, and the agent's edits, kept so that they resume."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from msgspec import Struct
+
+from stateward.agent.guard import Workspace, names_protected
+from stateward.errors import InvalidInputError, StateAccessDeniedError
+from stateward.proposals.kinds.pull_request import MAX_BYTES
+from stateward.runs.files import Blobs, Snapshots
+
+
+class Edit(Struct):
+    """Some files as one step left them."""
+
+    snapshot: str
+    paths: list[str]
+
+
+class Checkout:
+    def __init__(self, workspace: Workspace, blobs: Blobs) -> None:
+        self.workspace = workspace
+        self.touched: set[str] = set()
+        """What the running step has changed."""
+        self._edited: dict[str, None] = {}
+        self._snapshots = Snapshots(blobs, workspace.root)
+        self._saved = ""
+
+    def files(self, under: str = ".") -> list[str]:
+        """The permitted files at or below a path, without those that git ignores."""
+        top = self.workspace.relative(self.workspace.resolve(under))
+        listed = self._git("ls-files", "-z", "-co", "--exclude-standard", "--", top)
+        if not listed:
+            return list(self.workspace.files(under))
+        root = self.workspace.root
+        names = {name for name in listed if name.isprintable() and not names_protected(name)}
+        return sorted(n for n in names if os.path.isfile(root / n) and not os.path.islink(root / n))
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Notes what a command changes."""
+        before = self._stamps()
+        try:
+            yield
+        finally:
+            self.touched.update(path for path, _ in before.items() ^ self._stamps().items())
+
+    def save(self) -> Edit | None:
+        paths, self.touched = sorted(self.touched), set()
+        if not paths:
+            return None
+        self._saved = self._snapshots.save(paths)
+        return Edit(self._saved, paths)
+
+    def accept(self, edit: Edit) -> None:
+        """Follows every step that edited, and puts the files back if the step was replayed."""
+        if edit.snapshot != self._saved:
+            for path in edit.paths:  # The record may be a hostile job's.
+                self.workspace.resolve(path)
+            self._snapshots.restore(edit.snapshot, edit.paths)
+        self._edited.update(dict.fromkeys(edit.paths))
+
+    def changes(self) -> list[dict[str, Any]]:
+        """The agent's edits since the commit that is checked out, as a pull request's files."""
+        if not self._edited:
+            return []
+        if (listed := self._git("ls-tree", "-z", "HEAD", "--", *self._edited)) is None:
+            raise InvalidInputError("The workspace is not the top of a git checkout.")
+        blobs = {row.partition("\t")[2]: row.split()[2] for row in listed}
+        changes = []
+        for path in self._edited:
+            file = self.workspace.resolve(path)
+            change: dict[str, Any] = {"path": path, "was": blobs.get(path), "content": None}
+            if file.is_file():
+                if self._git("hash-object", "--no-filters", "--", path) == [change["was"]]:
+                    continue
+                executable = bool(file.stat().st_mode & 0o100)
+                changes.append({**change, "content": self.text(path), "executable": executable})
+            elif change["was"]:
+                changes.append(change)
+        return changes
+
+    def text(self, path: str) -> str:
+        with self.workspace.resolve(path).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        with suppress(UnicodeDecodeError):
+            if len(data) <= MAX_BYTES:
+                return data.decode()
+        raise InvalidInputError(f"{path!r} is not UTF-8 text of at most {MAX_BYTES:,} bytes.")
+
+    def write(self, path: str, content: str) -> None:
+        file = self.workspace.resolve(path)
+        relative = self.workspace.relative(file)
+        # The next attempt reads its task and its settings from there, and imports its tools.
+        if relative.casefold().split("/")[0].rstrip(". ") == ".github":
+            raise StateAccessDeniedError(f"{path!r} is protected: .github cannot be written.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content.encode())
+        self.touched.add(relative)
+
+    def _stamps(self) -> dict[str, tuple[int, int, int]]:
+        found = ((path, os.lstat(self.workspace.root / path)) for path in self.files())
+        return {path: (s.st_size, s.st_mtime_ns, s.st_mode) for path, s in found}
+
+    def _git(self, *arguments: str) -> list[str] | None:
+        """None where there is no repository. None of these commands runs a hook or a filter."""
+        if not os.path.exists(self.workspace.root / ".git"):
+            return None
+        options = ["--literal-pathspecs", "-c", "core.fsmonitor=false"]
+        environment = {k: v for k, v in os.environ.items() if k in ("PATH", "HOME", "SYSTEMROOT")}
+        with suppress(OSError, subprocess.SubprocessError):
+            output = subprocess.check_output(
+                ["git", *options, *arguments],
+                cwd=self.workspace.root,
+                env=environment,
+                stderr=subprocess.DEVNULL,
+                timeout=60,
+            )
+            return [row for row in os.fsdecode(output).rstrip("\n").split("\0") if row]
+        return None

@@ -1,0 +1,124 @@
+"""A pull request's diff, and the part of it that an earlier review has not seen.
+
+What is new is decided by the lines' content and not by commits. So a rebase, a forced push or a
+merge of the base branch brings nothing back, and line numbers always fit the pull request's diff.
+"""
+
+import codecs
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+import msgspec
+
+from stateward.errors import InvalidInputError, StateServiceUnavailableError
+from stateward.proposals.kinds.repository import Repository
+from stateward.proposals.kinds.review import LineComment, Review
+
+_CONTEXT = 3
+
+
+class Line(NamedTuple):
+    sign: str
+    """`+`, `-` or a space; or `@`, which stands for lines that are left out."""
+    number: int
+    """In the new file, or 0 if it is not there."""
+    text: str
+
+
+_GAP = Line("@", 0, "")
+
+
+class Diff(NamedTuple):
+    head: str
+    files: dict[str, list[Line]]
+
+
+def fetch(repository: Repository, number: int) -> Diff:
+    client, path = repository.client, f"{repository.path}/pulls/{number}"
+    head = client.get(path)["head"]["sha"]
+    address = f"{path}.diff" if repository.is_gitea else path
+    text = client.request("GET", address, headers={"Accept": "application/vnd.github.diff"}).text
+    if client.get(path)["head"]["sha"] != head:
+        raise StateServiceUnavailableError(f"#{number} was pushed to while its diff was read.")
+    return Diff(head, parse(text))
+
+
+def parse(text: str) -> dict[str, list[Line]]:
+    files: dict[str, list[Line]] = {}
+    path, number, in_hunk = "", 0, False
+    for row in text.split("\n"):
+        if row.startswith("diff --git "):
+            in_hunk = False
+        elif hunk := re.match(r"@@ -\d+(?:,\d+)? \+(\d+)", row):
+            number, in_hunk = int(hunk[1]), True
+            files.setdefault(path, []).append(_GAP)
+        elif not in_hunk:
+            if row.startswith(("--- ", "+++ ")) and row[4:] != "/dev/null":
+                path = _unquoted(row[4:].rstrip("\t"))[2:]
+        elif row.startswith(("+", "-", " ")):
+            files[path].append(Line(row[0], 0 if row[0] == "-" else number, row[1:].rstrip("\r")))
+            number += row[0] != "-"
+    return files
+
+
+def _unquoted(name: str) -> str:
+    """git writes the bytes of an unusual name as C does."""
+    if not name.startswith('"'):
+        return name
+    octets = codecs.decode(name[1:-1].encode(), "unicode_escape").encode("latin-1")
+    return octets.decode(errors="replace")
+
+
+def mark(path: str, line: Line) -> str:
+    return sha256(ascii([path, line.sign, line.text]).encode()).hexdigest()[:8]
+
+
+def marks(path: str, lines: Iterable[Line]) -> list[str]:
+    return [mark(path, line) for line in lines if line.sign in "+-"]
+
+
+def unseen(path: str, lines: Sequence[Line], seen: Counter[str]) -> list[Line]:
+    """The changes that `seen` does not cover, amid a little context. It uses `seen` up."""
+    new = set()
+    for at, line in enumerate(lines):
+        if line.sign in "+-":
+            seen[key := mark(path, line)] -= 1
+            new |= {at} if seen[key] < 0 else set()
+    near = {at + step for at in new for step in range(-_CONTEXT, _CONTEXT + 1)}
+    shown: list[Line] = []
+    for at, line in enumerate(lines):
+        if at in new:
+            shown.append(line)
+        elif at in near and line.number:
+            shown.append(line._replace(sign=" "))
+        elif at not in near and shown and shown[-1] != _GAP:
+            shown.append(_GAP)
+    return shown
+
+
+def render(path: str, lines: Iterable[Line]) -> str:
+    rows = ("..." if x == _GAP else f"{x.number or '':>5} {x.sign}{x.text}" for x in lines)
+    return "\n".join([f"File: {path}", *rows])
+
+
+def review(
+    number: int,
+    head: str,
+    shown: Mapping[str, Collection[int]],
+    body: str,
+    comments: list[LineComment],
+) -> dict[str, Any]:
+    """The effect's arguments. GitHub refuses a whole review for one line outside the diff."""
+    for each in comments:
+        if each.line not in shown.get(each.path, ()):
+            raise InvalidInputError(f"The diff does not show line {each.line} of {each.path!r}.")
+    arguments = {"number": number, "commit": head, "body": body}
+    arguments["comments"] = msgspec.to_builtins(comments)
+    try:
+        msgspec.convert(arguments, Review)
+    except msgspec.ValidationError as error:
+        raise InvalidInputError(f"The review cannot be posted: {error}.") from error
+    return arguments

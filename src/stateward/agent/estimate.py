@@ -1,0 +1,73 @@
+"""What a run would cost: a dry run as far as its first call to the model."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from stateward.agent.conversation import size
+from stateward.agent.events import Event
+from stateward.agent.model import Completion, Definition
+from stateward.agent.runner import Agent
+from stateward.extras import needs
+from stateward.runs.transcript import Message
+
+
+class Spend(Struct):
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd: float | None = 0
+    """None if the model has no published price."""
+
+
+class Estimate(Struct):
+    model: str
+    first_call: Spend
+    """With the longest reply that `max_tokens` allows."""
+    at_most: Spend
+    """When a limit would pause the run."""
+    note: str = ""
+
+
+class _MeasuredError(Exception):
+    pass
+
+
+class _Meter:
+    name = ""
+
+    def complete(self, messages: Sequence[Message], tools: Sequence[Definition]) -> Completion:
+        raise _MeasuredError(size(messages) + size(tools))
+
+
+def estimate(agent: Agent, event: Event) -> Estimate:
+    task = agent.task
+    try:
+        outcome = dataclasses.replace(agent, dry_run=True, model=_Meter()).handle(event)
+    except _MeasuredError as measured:
+        first = measured.args[0]
+    else:
+        return Estimate(task.model, Spend(), Spend(), f"No model is called. {outcome.message}")
+    # The budget is checked before a call, so the last reply can pass it.
+    total = task.token_budget + task.max_tokens
+    calls = min(task.max_steps, max(1, task.token_budget // first))
+    written = min(calls * task.max_tokens, total - first)
+    return Estimate(
+        task.model,
+        _priced(task.model, 1, first, task.max_tokens),
+        _priced(task.model, calls, total - written, written),
+    )
+
+
+def _priced(model: str, calls: int, read: int, written: int) -> Spend:
+    with needs("agent", "An estimate of cost"):
+        from genai_prices import Usage, calc_price
+    provider, _, name = model.partition(":")
+    # For each call, as some prices rise with its size.
+    usage = Usage(input_tokens=read // calls, output_tokens=written // calls)
+    try:
+        price = calc_price(usage, name, provider_id=provider.partition("-")[0]).total_price
+    except LookupError:
+        return Spend(calls, read, written, None)
+    return Spend(calls, read, written, round(float(price) * calls, 6))

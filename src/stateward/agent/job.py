@@ -1,0 +1,99 @@
+"""One run of one task, as its tools see it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stateward.agent.checkout import Checkout
+from stateward.agent.events import Event
+from stateward.agent.guard import Allowlist, CommandRunner
+from stateward.agent.model import Model
+from stateward.agent.spending import Spending
+from stateward.agent.task import OWN_KEYS, Task
+from stateward.clock import seconds
+from stateward.errors import (
+    InvalidInputError,
+    RunFencedError,
+    RunPausedError,
+    StateUnavailableError,
+)
+from stateward.memory.types import AgentContext, GovernedState
+from stateward.proposals.kinds.repository import Repository
+from stateward.redact import summary
+from stateward.runs.run import Run
+
+
+@dataclass
+class Job:
+    run: Run
+    task: Task
+    event: Event
+    model: Model
+    checkout: Checkout
+    spending: Spending
+    needs_approval: frozenset[str] = frozenset()
+    """Empty in a read-only job, for there `apply` asks."""
+    dry_run: bool = False
+
+    @cached_property
+    def repository(self) -> Repository:
+        return Repository()
+
+    @cached_property
+    def commands(self) -> CommandRunner:
+        shell = self.task.shell
+        mode = shell.sandbox
+        return CommandRunner(
+            self.checkout.workspace,
+            Allowlist(shell.allow),
+            timeout=seconds(shell.timeout),
+            sandbox=mode if isinstance(mode, str) else "required" if mode else "off",
+            readable=shell.readable,
+        )
+
+    @property
+    def number(self) -> int:
+        """Of the issue or pull request that started the run: the only one that it may change."""
+        if not self.event.number:
+            raise InvalidInputError("This run is not about an issue or a pull request.")
+        return self.event.number
+
+    @property
+    def caller(self) -> AgentContext:
+        return AgentContext(self.task.name)
+
+    @property
+    def source(self) -> str:
+        """Revoking it withdraws all that this run wrote."""
+        return f"run:{self.run.id}"
+
+    def facts(self, prefix: str = "") -> list[GovernedState]:
+        """The released facts under a prefix, of those that the task may read."""
+        found = {}
+        for allowed in self.task.read_prefixes:
+            narrower = max(allowed, prefix, key=len)
+            # Listing a fact would make the run rely on it, even if it were then left out.
+            if narrower.startswith(allowed) and narrower.startswith(prefix):
+                listed = self.run.memory.list_states(narrower, limit=200, context=self.caller)
+                found.update({f.key: f for f in listed if not f.key.startswith(OWN_KEYS)})
+        return list(found.values())
+
+    def act(self, kind: str, arguments: dict[str, Any]) -> Any:
+        """Performs an effect, or in a read-only job proposes it."""
+        if kind in self.needs_approval:
+            self.run.approval(f"approve:{kind}", {"kind": kind, "arguments": arguments})
+        try:
+            receipt = self.run.propose(kind, kind, arguments)
+        except (RunFencedError, RunPausedError, StateUnavailableError):
+            raise
+        except Exception as error:
+            # Told that it failed, a model would try again, and it may have been done.
+            steps = self.run._steps
+            if step := next(iter(steps.attempt.fold.intents), None):
+                raise steps.advice.in_doubt(step, f"It failed with {summary(error)}") from error
+            raise
+        return receipt.result if receipt.done else {"proposed": "It is done after this run ends."}
+
+    def close(self) -> None:
+        if "repository" in vars(self):
+            self.repository.client.close()

@@ -1,0 +1,221 @@
+"""One call to a model, through pydantic-ai. Messages are plain JSON that suits any provider."""
+
+import asyncio
+import json
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct
+
+from stateward import telemetry
+from stateward.agent.task import Task
+from stateward.agent.text import as_json, clean, cleaned
+from stateward.clock import Clock, seconds
+from stateward.errors import InvalidInputError, StateServiceUnavailableError
+from stateward.extras import needs
+from stateward.log.backend import jitter
+from stateward.redact import summary
+from stateward.runs.transcript import Message
+
+if TYPE_CHECKING:
+    from pydantic_ai import messages as wire
+    from pydantic_ai.models import Model as Client
+    from pydantic_ai.providers import Provider
+
+Definition = dict[str, Any]
+"""A tool as the model is told of it: `name`, `description` and `parameters`."""
+
+_LONGEST_WAIT = 60
+
+
+class Completion(Struct):
+    reply: Message
+    stop: str = "stop"
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Model(Protocol):
+    name: str
+
+    def complete(self, messages: Sequence[Message], tools: Sequence[Definition]) -> Completion: ...
+
+
+class NoModelError(InvalidInputError):
+    """No model is named, or there is no key for it."""
+
+
+class ProviderModel:
+    """It connects at the first call, so a replay needs neither the extra nor a key."""
+
+    def __init__(self, task: Task, clock: Clock) -> None:
+        self.name = task.model
+        self._task = task
+        self._clock = clock
+        self._runner = asyncio.Runner()
+
+    def close(self) -> None:
+        if "_client" in vars(self):
+            sdk = getattr(self._client, "client", None)
+            if asyncio.iscoroutinefunction(close := getattr(sdk, "close", None)):
+                self._runner.run(close())
+        self._runner.close()
+
+    def complete(self, messages: Sequence[Message], tools: Sequence[Definition]) -> Completion:
+        client, failures = self._client, 0
+        from pydantic_ai import exceptions as errors
+
+        while True:
+            try:
+                return _completion(self._runner.run(self._request(client, messages, tools)))
+            except (errors.ModelEmptyResponseError, errors.OutputTokenLimitExceeded):
+                return Completion({"role": "assistant", "text": "", "calls": []}, "length")
+            except errors.ContentFilterError:
+                return Completion({"role": "assistant", "text": "", "calls": []}, "content_filter")
+            except (errors.ModelRequestRejectedError, errors.UserError) as error:
+                raise InvalidInputError(f"{self.name} refused the call: {summary(error)}") from None
+            except (errors.AgentRunError, TimeoutError, json.JSONDecodeError) as error:
+                wait = getattr(error, "retry_after", None) or jitter(failures, 1, _LONGEST_WAIT)
+                spent = isinstance(error, errors.ModelQuotaExceededError)
+                if failures >= self._task.retries or wait > _LONGEST_WAIT or spent:
+                    why = f"{self.name} gave no answer in {failures + 1} tries: {summary(error)}"
+                    raise StateServiceUnavailableError(why) from None
+                telemetry.logger("agent").warning("%s: %s", self.name, summary(error))
+            self._clock.sleep(wait)
+            failures += 1
+
+    async def _request(
+        self, client: "Client", messages: Sequence[Message], tools: Sequence[Definition]
+    ) -> "wire.ModelResponse":
+        from pydantic_ai import ModelSettings, ToolDefinition
+        from pydantic_ai.direct import model_request
+        from pydantic_ai.models import ModelRequestParameters
+
+        settings = ModelSettings(max_tokens=self._task.max_tokens)
+        if self._task.temperature is not None:
+            settings["temperature"] = self._task.temperature
+            if client.system == "anthropic":  # Later versions of its API take no temperature.
+                settings["extra_headers"] = {"anthropic-version": "2023-06-01"}
+        offered = [
+            ToolDefinition(
+                name=t["name"], description=t["description"], parameters_json_schema=t["parameters"]
+            )
+            for t in tools
+        ]
+        # The SDKs' own time-outs are for each read, which a trickling server never reaches.
+        async with asyncio.timeout(seconds(self._task.timeout)):
+            return await model_request(
+                client,
+                _history(messages, client.system),
+                model_settings=settings,
+                model_request_parameters=ModelRequestParameters(function_tools=offered),
+            )
+
+    @cached_property
+    def _client(self) -> "Client":
+        if not self.name:
+            raise NoModelError(
+                "No model is named. Set `model` in the task, or STATEWARD_MODEL, to PROVIDER:NAME."
+            )
+        with needs("agent", "Calling a model"):
+            from pydantic_ai.exceptions import UserError
+            from pydantic_ai.models import infer_model
+        provider, colon, name = self.name.partition(":")
+        # Servers that imitate OpenAI's speak Chat Completions, and seldom anything else.
+        if self._task.base_url and (provider == "openai" or not colon):
+            provider, colon, name = "openai-chat", ":", name or provider
+        if not colon:
+            raise InvalidInputError(f"Write the model as PROVIDER:NAME, not {self.name!r}.")
+        try:
+            client = infer_model(f"{provider}:{name}", self._provider)
+        except NoModelError:
+            raise
+        except (UserError, ValueError, ImportError, TypeError) as error:
+            raise InvalidInputError(f"Cannot use {self.name}: {summary(error)}") from None
+        if hasattr(sdk := getattr(client, "client", None), "max_retries"):
+            sdk.max_retries = 0  # type: ignore[union-attr]
+        return client
+
+    def _provider(self, name: str) -> "Provider[Any]":
+        from pydantic_ai.exceptions import UserError
+        from pydantic_ai.providers import infer_provider_class
+
+        key = os.environ.get("MODEL_API_KEY", "").strip()
+        given = {"api_key": key, "base_url": self._task.base_url}
+        try:
+            return infer_provider_class(name)(**{k: v for k, v in given.items() if v})
+        except UserError as error:
+            variable = re.search(r"\w+_KEY", str(error))
+            if key or not variable:
+                raise
+            raise NoModelError(f"{self.name} needs MODEL_API_KEY or {variable[0]}.") from None
+
+
+def _history(messages: Sequence[Message], system: str) -> "list[wire.ModelMessage]":
+    from pydantic_ai import messages as wire
+
+    history: list[wire.ModelMessage] = []
+    parts: list[wire.ModelRequestPart] = []
+    for message in messages:
+        match message["role"]:
+            case "system":
+                parts.append(wire.SystemPromptPart(message["text"]))
+            case "user":
+                parts.append(wire.UserPromptPart(message["text"]))
+            case "tool":
+                parts.append(wire.ToolReturnPart(message["name"], message["text"], message["id"]))
+            case _:
+                history += [wire.ModelRequest(parts), _response(message, system)]
+                parts = []
+    return [*history, wire.ModelRequest(parts)]
+
+
+def _response(message: Message, system: str) -> "wire.ModelMessage":
+    from pydantic_ai import messages as wire
+
+    if (native := message.get("native")) and native["provider_name"] == system:
+        return wire.ModelMessagesTypeAdapter.validate_python([native])[0]
+    calls = [wire.ToolCallPart(c["name"], c["arguments"], c["id"]) for c in message["calls"]]
+    said = message["text"] or ("" if calls else "(nothing)")  # An empty turn is refused.
+    return wire.ModelResponse([*([wire.TextPart(said)] if said else []), *calls])
+
+
+def _completion(response: "wire.ModelResponse") -> Completion:
+    from pydantic_ai import messages as wire
+
+    calls = [_call(part) for part in response.tool_calls]
+    reply: Message = {"role": "assistant", "text": clean(response.text or ""), "calls": calls}
+    # A reasoning model wants its signed thoughts back. No other provider is sent them.
+    signed = any(isinstance(p, wire.ThinkingPart) or p.provider_details for p in response.parts)
+    if signed and not any("malformed" in call for call in calls):
+        native = wire.ModelMessagesTypeAdapter.dump_python([response], mode="json")[0]
+        native = {key: native[key] for key in ("kind", "parts", "model_name", "provider_name")}
+        if cleaned(native) == native:
+            reply["native"] = native
+    usage = response.usage
+    stop = response.finish_reason or "stop"
+    return Completion(reply, stop, usage.input_tokens, usage.output_tokens)
+
+
+def _call(part: "wire.ToolCallPart") -> dict[str, Any]:
+    """Whatever the model wrote, the call that is kept is one that every provider accepts."""
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", part.tool_name)[:64] or "_"
+    call = {"id": part.tool_call_id, "name": name, "arguments": {}}
+    written = part.args if isinstance(part.args, str) else as_json(part.args or {})
+    try:
+        arguments = json.loads(written.strip() or "{}")
+        json.dumps(arguments, allow_nan=False)
+        if isinstance(arguments, dict) and _depth(arguments) <= 20:
+            return {**call, "arguments": cleaned(arguments)}
+    except (ValueError, RecursionError):
+        pass
+    return {**call, "malformed": clean(written)[:500]}
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)

@@ -1,0 +1,86 @@
+"""Review: comments on a pull request's lines, and after a later push only on what is new."""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, field
+
+from stateward.agent import context, diffs
+from stateward.agent.job import Job
+from stateward.agent.loop import Loop
+from stateward.agent.task import OWN_KEYS
+from stateward.agent.text import tokens
+from stateward.agent.tools.base import Tool
+from stateward.errors import StateRefusedError
+from stateward.github.runtime import code
+from stateward.proposals.kinds.review import LineComment
+from stateward.runs.transcript import Message
+
+
+class _Briefing(Struct):
+    head: str
+    shown: dict[str, list[int]] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    seen: list[str] = field(default_factory=list)
+    """A mark for each changed line that this review or an earlier one has seen."""
+    opening: list[Message] = field(default_factory=list)
+
+
+def review(job: Job, tools: list[Tool]) -> str:
+    if not job.event.is_pull_request:
+        return "Did nothing: review needs a pull request. By hand, name one with --input number=N."
+    run, number = job.run, job.number
+    briefing: _Briefing = run.step("context", lambda: _perceive(job), returns=_Briefing)
+    if not briefing.shown:
+        why = "what is new does not fit `context_tokens`" if briefing.left_out else "nothing is new"
+        return f"Did nothing: in #{number}, {why}."
+
+    def submit_review(
+        summary: Annotated[str, Meta(min_length=1, max_length=8000)], comments: list[LineComment]
+    ) -> Any:
+        """Posts your review and ends the task. Comment only on lines that the diff numbers."""
+        if briefing.left_out:
+            names = ", ".join(code(path[-100:]) for path in briefing.left_out[:20])
+            summary += f"\n\nNot reviewed, for lack of room ({len(briefing.left_out)}): {names}"
+        return diffs.review(number, briefing.head, briefing.shown, summary, comments)
+
+    arguments = Loop(job, [*tools, Tool(submit_review, final=True)]).run(briefing.opening)
+    job.act("review", arguments)
+    run.step("reviewed", lambda: _remember(job, briefing))
+    count = len(arguments["comments"])
+    return f"Reviewed #{number} at {briefing.head[:7]}, with {count} comments on lines."
+
+
+def _perceive(job: Job) -> _Briefing:
+    earlier: list[str] = []
+    with suppress(StateRefusedError):
+        if fact := job.run.memory.get_state(_reviewed(job)):
+            earlier = fact.value["seen"]
+    diff = diffs.fetch(job.repository, job.number)
+    briefing, seen, texts = _Briefing(diff.head), Counter(earlier), []
+    room, known = job.task.context_tokens * 4 // 5, set(earlier)
+    for path, lines in diff.files.items():
+        marks = diffs.marks(path, lines)
+        if new := diffs.unseen(path, lines, seen):
+            if tokens(text := diffs.render(path, new)) > room:
+                briefing.left_out.append(path)
+                marks = [mark for mark in marks if mark in known]
+            else:
+                briefing.shown[path] = [line.number for line in new if line.number]
+                texts.append(text)
+                room -= tokens(text)
+        briefing.seen += marks
+    if texts:
+        note = ["You reviewed this pull request before. These changes are new."] if earlier else []
+        briefing.opening = context.opening(job, diff="\n\n".join([*note, *texts]))
+    return briefing
+
+
+def _reviewed(job: Job) -> str:
+    return f"{OWN_KEYS}reviewed:{job.task.name}:{job.number}"
+
+
+def _remember(job: Job, briefing: _Briefing) -> None:
+    value = {"head": briefing.head, "seen": briefing.seen}
+    job.run.memory.put(_reviewed(job), value, source=job.source)

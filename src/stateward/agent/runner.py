@@ -1,0 +1,220 @@
+"""From an event to a run: whether there is one, what it is called, and how it came out."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from stateward import config
+from stateward._engine import Engine
+from stateward.agent import context
+from stateward.agent.checkout import Checkout
+from stateward.agent.events import Event, digest, parse_event, why_skipped
+from stateward.agent.guard import Workspace
+from stateward.agent.job import Job
+from stateward.agent.loop import Loop
+from stateward.agent.model import Model, ProviderModel
+from stateward.agent.review import review
+from stateward.agent.spending import Spending
+from stateward.agent.task import Settings, Task
+from stateward.agent.tools import tools_for
+from stateward.agent.tools.base import Tool
+from stateward.agent.triage import triage
+from stateward.errors import ApprovalRejectedError, InvalidInputError, RunPausedError
+from stateward.log.values import loads
+from stateward.memory.types import AgentContext
+from stateward.proposals.checks import Rules
+from stateward.proposals.kinds.repository import Repository
+from stateward.runs.attempt import Attempt
+from stateward.runs.kinds import EffectKind
+from stateward.runs.manager import Opening
+from stateward.runs.run import Run
+
+FIRST_STEP, LAST_STEP = "event#1", "outcome#1"
+
+
+class Start(Struct):
+    """A run's first step. With it, a continuation needs only the run's id."""
+
+    task: str
+    event: Event
+
+
+def started(attempt: Attempt) -> Start | None:
+    """None for a run that is not an agent's."""
+    with suppress(KeyError, msgspec.ValidationError):
+        return msgspec.convert(loads(attempt.fold.results[FIRST_STEP].payload.value), Start)
+    return None
+
+
+class Outcome(Struct):
+    status: Literal["finished", "skipped", "paused"]
+    message: str
+    run: str = ""
+    reason: str = ""
+    model_calls: int = 0
+    tokens: int = 0
+    proposed: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Agent:
+    """`own` holds the user's tools and effect kinds. `command` says how a run is continued."""
+
+    engine: Engine
+    task: Task
+    own: Sequence[Tool | EffectKind] = ()
+    workspace: str = "."
+    dry_run: bool = False
+    model: Model | None = None
+    command: Callable[[str], str] | None = None
+
+    def handle(self, event: Event, name: str | None = None, series: str | None = None) -> Outcome:
+        tools = tools_for(self.task, (each for each in self.own if isinstance(each, Tool)))
+        self.engine.gate.catch_up()
+        _adopt_repository(event)
+        if not self._status(name):
+            if why := why_skipped(self.task, event) or self._why_foreign(event):
+                return Outcome("skipped", why)
+            if (needed := self._needed()) == []:
+                return Outcome("skipped", f"No fact is released under {self.task.memory.needs!r}.")
+            if not (name or series):
+                name, series = self._naming(event, needed)
+        elif name and (start := started(self.engine.runs.read(name))):
+            if start.task != self.task.name:
+                raise InvalidInputError(f"The run {name!r} is of the task {start.task!r}.")
+            _adopt_repository(start.event)
+        if name and self._status(name) == "finished":
+            return Outcome("skipped", f"The run {name!r} has dealt with this already.", name)
+        # Whatever a model may write derives from all that it was given.
+        writes = bool(self.own) or "remember" in self.task.tools
+        lineage: Literal["run", "step"] = "run" if writes else "step"
+        with ExitStack() as stack:
+            engine, root = self._stand_ins(stack) if self.dry_run else (self.engine, self.workspace)
+            for kind in self.own:
+                if isinstance(kind, EffectKind):
+                    engine.kinds.register(kind)
+            opening = Opening(name=name, series=series, lineage=lineage, command=self.command)
+            return self._run(engine, Run(engine.runs, opening), event, tools, root)
+
+    def _run(self, engine: Engine, run: Run, event: Event, tools: list[Tool], root: str) -> Outcome:
+        workspace = Workspace(root)
+        try:
+            with run, closing(ProviderModel(self.task, engine.log.clock)) as provider:
+                start: Start = run.step("event", lambda: self._start(event), returns=Start)
+                with closing(self._job(engine, run, start.event, provider, workspace)) as job:
+                    said = _carry_out(job, tools)
+                outcome = Outcome("finished", run.step("outcome", lambda: said))
+        except RunPausedError as pause:
+            outcome = Outcome("paused", str(pause), reason=pause.reason)
+        fold = engine.runs.read(run.id).fold
+        used = [usage for r in fold.results.values() if (usage := loads(r.payload.usage))]
+        return replace(
+            outcome,
+            run=run.id,
+            model_calls=len(used),
+            tokens=sum(u.get("input_tokens", 0) + u.get("output_tokens", 0) for u in used),
+            proposed=[
+                {"kind": record.payload.kind, "arguments": loads(record.payload.arguments)}
+                for record in fold.unperformed()
+            ],
+        )
+
+    def _job(self, engine: Engine, run: Run, event: Event, model: Model, root: Workspace) -> Job:
+        settings = config.section(engine.config.agent, Settings, "agent")
+        rules = config.section(engine.config.proposals, Rules, "proposals")
+        job = Job(
+            run,
+            self.task,
+            event,
+            self.model or model,
+            Checkout(root, run),
+            Spending(engine, settings, "" if event.recurs else event.sender),
+            frozenset(() if engine.log.journal else rules.approve),
+            self.dry_run,
+        )
+        if "shell" in self.task.tools:
+            _ = job.commands  # A sandbox that is required and missing stops the run here.
+        return job
+
+    def _start(self, event: Event) -> Start:
+        """Started by hand, a task is given only a number."""
+        if event.number and event.recurs:
+            with Repository() as repository:
+                issue = repository.client.get(f"{repository.path}/issues/{event.number}")
+            found = parse_event({"issue": issue})
+            event = replace(event, title=found.title, body=found.body, labels=found.labels)
+            event = replace(event, is_pull_request=found.is_pull_request)
+        return Start(self.task.name, event)
+
+    def _status(self, name: str | None) -> str:
+        with self.engine.main.lock:
+            row = self.engine.main.fold.run(name) if name else None
+        return row.state.status if row else ""
+
+    def _why_foreign(self, event: Event) -> str | None:
+        here = os.environ.get("GITHUB_REPOSITORY", "").strip()
+        if self.dry_run or not (here and event.repository):
+            return None
+        if here.casefold() != event.repository.casefold():
+            return f"The event is from {event.repository}, and GITHUB_REPOSITORY is {here}."
+        return None
+
+    def _needed(self) -> list[tuple[str, int]] | None:
+        if not (prefix := self.task.memory.needs):
+            return None
+        facts = self.engine.memory.list_states(prefix, context=AgentContext(self.task.name))
+        return [(fact.key, fact.metadata.generation_id) for fact in facts]
+
+    def _naming(self, event: Event, needed: object) -> tuple[str | None, str | None]:
+        """An event that comes again finds its run. Recurring work is a series."""
+        stem = f"{self.task.name}-{event.number}" if event.number else self.task.name
+        if self.dry_run:
+            return f"{stem}-dry-run", None
+        if needed:
+            return f"{stem}-{digest(needed)}", None
+        if event.recurs:
+            return None, f"{stem}-{digest(sorted(event.inputs.items()))}" if event.inputs else stem
+        return f"{stem}-{event.occasion}", None
+
+    def _stand_ins(self, stack: ExitStack) -> tuple[Engine, str]:
+        """A dry run is a read-only one whose proposals, and copy of the files, are thrown away."""
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        journal, log, root = os.path.join(folder, "proposals"), self.engine.log, self.workspace
+        if log.journal and os.path.exists(log.journal.path):
+            shutil.copyfile(log.journal.path, journal)
+        overlay = Engine(
+            log.backend.store,
+            config=self.engine.config,
+            namespace=log.namespace,
+            proposals=journal,
+            clock=log.clock,
+        )
+        overlay.log.notifier.webhook = ""
+        if {"write_file", "edit_file", "shell"}.intersection(self.task.tools):
+            spared = shutil.ignore_patterns(".stateward", os.path.basename(folder))
+            root = shutil.copytree(root, os.path.join(folder, "files"), True, spared)
+        return stack.enter_context(overlay), root
+
+
+def _adopt_repository(event: Event) -> None:
+    """Outside Actions, a saved event is all that names the repository."""
+    if event.repository:
+        os.environ.setdefault("GITHUB_REPOSITORY", event.repository)
+
+
+def _carry_out(job: Job, tools: list[Tool]) -> str:
+    try:
+        if job.task.kind == "general":
+            opening = job.run.step("context", lambda: context.opening(job))
+            return str(Loop(job, tools).run(opening))
+        return (triage if job.task.kind == "triage" else review)(job, tools)
+    except ApprovalRejectedError as error:
+        return f"Did nothing more: {error}"

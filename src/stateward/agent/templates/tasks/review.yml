@@ -1,0 +1,16 @@
+# Comments on a pull request's lines. After a later push it reads only what is new.
+kind: review
+events:
+  - pull_request.opened
+  - pull_request.reopened
+  - pull_request.ready_for_review
+  - pull_request.synchronize
+
+# model: anthropic:claude-haiku-4-5    # default: STATEWARD_MODEL
+instructions: |
+  Review this pull request for bugs, security holes and missing tests. Read the code round a
+  change before you judge it. Comment only where you can say what goes wrong, and never on
+  style. Finish with `submit_review`; no comments at all is a good review of good code.
+
+tools: [read_file, search_files]
+context_tokens: 24000

@@ -1,0 +1,38 @@
+name: Stateward approvals
+
+# Takes /approve and /reject from people with write access. No model runs here.
+
+on:
+  # Only the default branch is checked out, and the commenter's access is asked of GitHub.
+  issue_comment: # zizmor: ignore[dangerous-triggers]
+    types: [created]
+  workflow_dispatch: # To perform what was approved with `stateward approve`.
+
+permissions: {}
+
+jobs:
+  answer:
+    if: >-
+      github.event_name == 'workflow_dispatch'
+      || startsWith(github.event.comment.body, '/approve')
+      || startsWith(github.event.comment.body, '/reject')
+    concurrency:
+      group: stateward-approvals-${{ github.event.issue.number }}
+      queue: max
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    permissions:
+      contents: write # to push the state's branch, and that of a pull request
+      issues: write # to reply
+      pull-requests: write # to open what was approved
+      actions: write # to continue the run that asked
+    steps:
+      - uses: %CHECKOUT%
+        with:
+          persist-credentials: false
+      - uses: %ACTION%
+        with:
+          run: stateward agent approvals
+          read-only: false
+        env:
+          %KEY%

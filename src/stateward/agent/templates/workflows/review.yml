@@ -1,0 +1,52 @@
+name: Stateward review
+
+on:
+  pull_request:
+    types: [opened, reopened, ready_for_review, synchronize]
+  workflow_dispatch:
+    inputs:
+      number:
+        description: The pull request to review
+      run-id:
+        description: Or a paused run to continue
+
+permissions: {}
+
+concurrency:
+  group: stateward-review%EACH%
+  queue: max
+
+jobs:
+  work:
+    # Runs for forks and for Dependabot get no secrets. Review those by hand, with their number.
+    if: >-
+      !github.event.pull_request.head.repo.fork && !github.event.pull_request.draft
+      && github.event.pull_request.user.login != 'dependabot[bot]'
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    permissions:
+      contents: read
+      pull-requests: read
+      actions: read # to find what a killed job left
+    steps:
+      - uses: %CHECKOUT%
+        with:
+          persist-credentials: false
+      - uses: %ACTION%
+        with:
+          run: stateward agent run review
+          extras: agent
+          deadline: 12m
+        env:
+          STATEWARD_MODEL: ${{ vars.STATEWARD_MODEL }}
+          MODEL_API_KEY: ${{ secrets.MODEL_API_KEY }}
+          %KEY%
+
+  apply:
+    needs: work
+    if: always() && needs.work.result != 'skipped'
+    permissions:
+      contents: write # to push the state's branch
+      pull-requests: write # to post the review
+      actions: write # to dispatch a continuation
+%APPLY%

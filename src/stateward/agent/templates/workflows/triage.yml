@@ -1,0 +1,48 @@
+name: Stateward triage
+
+on:
+  issues:
+    types: [opened, reopened, labeled, unlabeled]
+  workflow_dispatch:
+    inputs:
+      number:
+        description: The issue to triage
+      run-id:
+        description: Or a paused run to continue
+
+permissions: {}
+
+concurrency:
+  group: stateward-triage%EACH%
+  queue: max
+
+jobs:
+  work:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    permissions:
+      contents: read
+      issues: read
+      actions: read # to find what a killed job left
+    steps:
+      - uses: %CHECKOUT%
+        with:
+          persist-credentials: false
+      - uses: %ACTION%
+        with:
+          run: stateward agent run triage
+          extras: agent,learn
+          deadline: 12m
+        env:
+          STATEWARD_MODEL: ${{ vars.STATEWARD_MODEL }}
+          MODEL_API_KEY: ${{ secrets.MODEL_API_KEY }}
+          %KEY%
+
+  apply:
+    needs: work
+    if: always()
+    permissions:
+      contents: write # to push the state's branch
+      issues: write # to label and comment
+      actions: write # to dispatch a continuation
+%APPLY%

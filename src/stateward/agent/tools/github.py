@@ -1,0 +1,99 @@
+"""Tools for the repository on GitHub. Those that change it only make an effect's arguments."""
+
+from collections import deque
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from stateward.agent import diffs
+from stateward.agent.job import Job
+from stateward.agent.text import clean, shorten
+from stateward.agent.tools.base import tool
+from stateward.errors import InvalidInputError
+from stateward.proposals.kinds.repository import Number
+from stateward.proposals.kinds.review import LineComment
+
+_Markdown = Annotated[str, Meta(description="Markdown.")]
+
+
+def _described(item: dict[str, Any], limit: int) -> dict[str, Any]:
+    author = (item.get("user") or {}).get("login")
+    return {"author": author, "body": shorten(clean(item.get("body") or ""), limit)}
+
+
+def _subject(item: dict[str, Any]) -> dict[str, Any]:
+    labels = [label["name"] for label in item.get("labels") or ()]
+    return {"title": item["title"], "state": item["state"], "labels": labels} | _described(
+        item, 3000
+    )
+
+
+@tool
+def read_issue(job: Job, number: Number) -> Any:
+    """Reads an issue and its last 10 comments."""
+    repository = job.repository
+    issue = repository.client.get(f"{repository.path}/issues/{number}")
+    comments = deque(repository.all(f"/issues/{number}/comments"), maxlen=10)
+    return _subject(issue) | {"comments": [_described(comment, 400) for comment in comments]}
+
+
+@tool
+def read_pull_request(job: Job, number: Number) -> Any:
+    """Reads a pull request's description and branches."""
+    pull = job.repository.client.get(f"{job.repository.path}/pulls/{number}")
+    return _subject(pull) | {"base": pull["base"]["ref"], "head": pull["head"]["ref"]}
+
+
+@tool
+def read_diff(job: Job, number: Number, path: str = "") -> Any:
+    """Reads what a pull request changes, or only in one file. Lines have their new numbers."""
+    files = diffs.fetch(job.repository, number).files
+    shown = "\n".join(diffs.render(name, files[name]) for name in files if path in ("", name))
+    return {"files": list(files), "diff": shown}
+
+
+@tool
+def list_labels(job: Job) -> Any:
+    """Lists the repository's labels with their descriptions."""
+    return {each["name"]: each.get("description") or "" for each in job.repository.all("/labels")}
+
+
+@tool(kind="comment")
+def comment(job: Job, body: _Markdown) -> Any:
+    """Comments on this run's issue or pull request. It replaces your earlier comment."""
+    # Each question in a comment gets an answer of its own.
+    topic = f"{job.task.name}:{job.event.comment_id}" if job.event.comment_id else job.task.name
+    return {"number": job.number, "body": body, "topic": topic}
+
+
+@tool(kind="label")
+def label(job: Job, labels: list[str]) -> Any:
+    """Adds existing labels to this run's issue or pull request."""
+    known = [each["name"] for each in job.repository.all("/labels")]
+    if allowed := {name.casefold() for names in job.task.labels.values() for name in names}:
+        known = [name for name in known if name.casefold() in allowed]
+    if not {name.casefold() for name in labels} <= {name.casefold() for name in known}:
+        raise InvalidInputError(f"Choose among these labels: {known}.")
+    return {"number": job.number, "labels": labels}
+
+
+@tool(kind="review")
+def review(job: Job, body: _Markdown, comments: list[LineComment]) -> Any:
+    """Reviews this run's pull request, with comments on lines that its diff shows."""
+    diff = diffs.fetch(job.repository, job.number)
+    shown = {name: [line.number for line in lines] for name, lines in diff.files.items()}
+    return diffs.review(job.number, diff.head, shown, body, comments)
+
+
+@tool(kind="pull_request")
+def open_pull_request(job: Job, title: str, body: _Markdown) -> Any:
+    """Opens a pull request with all the files that you have changed. Do it once, at the end."""
+    if not (files := job.checkout.changes()):
+        raise InvalidInputError("You have changed no file.")
+    return {"title": title, "body": body, "files": files}
+
+
+@tool(kind="notify")
+def notify(text: str) -> Any:
+    """Sends a short message to the maintainers' chat."""
+    return {"text": text}

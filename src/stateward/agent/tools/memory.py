@@ -1,0 +1,31 @@
+"""Tools for governed memory. A task keeps to its own prefixes, and the gate does the rest."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from stateward.agent.job import Job
+from stateward.agent.task import OWN_KEYS
+from stateward.agent.tools.base import tool
+from stateward.errors import StateAccessDeniedError
+
+
+@tool
+def remember(
+    job: Job,
+    key: Annotated[str, Meta(min_length=1, max_length=200, description="A short, stable name.")],
+    value: Annotated[str, Meta(max_length=8000)],
+) -> Any:
+    """Saves a note for later runs. It replaces the note that had the same key."""
+    prefix = job.task.write_prefix
+    if (key := prefix + key.removeprefix(prefix)).startswith(OWN_KEYS):
+        raise StateAccessDeniedError(f"Keys under {OWN_KEYS!r} are Stateward's own.")
+    job.run.memory.put(key, value, source=job.source, ttl=job.task.memory.ttl, context=job.caller)
+    return {"saved": key}
+
+
+@tool
+def recall(job: Job, prefix: Annotated[str, Meta(max_length=200)] = "") -> Any:
+    """Gives the notes whose keys begin with `prefix`. Withdrawn and expired ones are left out."""
+    facts = job.facts(prefix) or (job.facts(job.task.write_prefix + prefix) if prefix else [])
+    return {fact.key: fact.value for fact in facts}

@@ -1,0 +1,139 @@
+"""Triage: one label and one comment for a new issue. The model gets only the hard cases."""
+
+import re
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from stateward import telemetry
+from stateward.agent import context, learn
+from stateward.agent.job import Job
+from stateward.agent.loop import Loop
+from stateward.agent.model import NoModelError
+from stateward.agent.task import OWN_KEYS
+from stateward.agent.text import as_json
+from stateward.agent.tools.base import Tool
+from stateward.errors import InvalidInputError, StateAccessDeniedError, StateRefusedError
+from stateward.runs.transcript import Message
+
+_UNSURE = "unsure"
+
+
+class _Briefing(Struct):
+    skip: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    """For each category, the repository's own label."""
+    sure_of: str = ""
+    opening: list[Message] = field(default_factory=list)
+
+
+def triage(job: Job, tools: list[Tool]) -> str:
+    event, run = job.event, job.run
+    issue = learn.Issue(event.number, event.title, event.body, tuple(event.labels))
+    if not event.number or event.is_pull_request:
+        return "Did nothing: triage needs an issue. By hand, name one with --input number=N."
+    if event.action in ("labeled", "unlabeled"):
+        noted = run.step(
+            "correction", lambda: learn.record_correction(run.memory, issue, source=job.source)
+        )
+        return "Noted the correction." if noted else "Did nothing: this corrects no decision."
+
+    briefing: _Briefing = run.step("context", lambda: _perceive(job, issue), returns=_Briefing)
+    if briefing.skip:
+        return f"Did nothing: {briefing.skip}"
+    if label := briefing.sure_of:
+        reply, by = job.task.reply.replace("{label}", label), "the classifier"
+    else:
+        try:
+            answer = Loop(job, [*tools, _answer_tool(job)]).run(briefing.opening)
+        except NoModelError as error:
+            return f"Did nothing: no classifier is sure of #{issue.number}. {error}"
+        if answer["category"] == _UNSURE:
+            return f"Did nothing: the model is unsure of #{issue.number}. {answer['reply']}"
+        label, reply, by = briefing.labels.get(answer["category"], ""), answer["reply"], "the model"
+
+    # A label that a person or a form has set stands.
+    if _has_one(issue, briefing.labels):
+        label = ""
+    if label:
+        job.act("label", {"number": issue.number, "labels": [label]})
+    job.act("comment", {"number": issue.number, "body": reply, "topic": job.task.name})
+    run.step("answered", lambda: _remember(job, issue, label, briefing.labels))
+    return f"Triaged #{issue.number}{f' as {label}' if label else ', with no new label'}, by {by}."
+
+
+def _perceive(job: Job, issue: learn.Issue) -> _Briefing:
+    memory = job.run.memory
+    with suppress(StateRefusedError):  # Its source was revoked, so that it is answered anew.
+        if memory.get_state(_answered(job)):
+            return _Briefing(f"#{issue.number} has been answered.")
+    labels = map_labels(job.task.labels, _repository_labels(job))
+    if not labels:
+        return _Briefing("the repository has none of the task's `labels`.")
+    among = list(labels.values())
+    guess = learn.suggest(memory, issue, among=among)
+    if guess and guess.sure and not _has_one(issue, labels):
+        return _Briefing(labels=labels, sure_of=guess.label)
+    category = {label.casefold(): name for name, label in labels.items()}
+    examples = [
+        as_json(
+            {"title": each.title, "text": each.excerpt[:120]}
+            | {"category": category.get(each.labels[0].casefold())}
+            | ({"corrected_by_a_maintainer": True} if each.corrected_from else {})
+        )
+        for each in learn.similar_examples(memory, issue, among=among)
+    ]
+    return _Briefing(labels=labels, opening=context.opening(job, examples=examples))
+
+
+def _repository_labels(job: Job) -> list[str]:
+    try:
+        return [label["name"] for label in job.repository.all("/labels")]
+    except (InvalidInputError, StateAccessDeniedError) as error:
+        if not job.dry_run:
+            raise
+        telemetry.logger("agent").warning("Taking the task's labels to exist. %s", error)
+        return [names[0] for names in job.task.labels.values() if names]
+
+
+def map_labels(wanted: dict[str, list[str]], existing: list[str]) -> dict[str, str]:
+    """`bug` also finds `Type: Bug`, `kind/bug`, `C-bug` and `🐛 bug`, but never `not a bug`."""
+
+    def bare(label: str) -> str:
+        label = re.sub(r"^\W*(?:type|kind|category|issue|[ct])\s*[:/-]+", "", label.casefold())
+        return " ".join(re.findall(r"\w+", re.sub(r":\w+:", "", label)))
+
+    found = {}
+    for category, names in wanted.items():
+        exact = (x for name in names for x in existing if x.casefold() == name.casefold())
+        like = (x for name in names for x in existing if bare(x) and bare(x) == bare(name))
+        if label := next(exact, None) or next(like, None):
+            found[category] = label
+    return found
+
+
+def _has_one(issue: learn.Issue, labels: dict[str, str]) -> bool:
+    return bool({x.casefold() for x in issue.labels} & {x.casefold() for x in labels.values()})
+
+
+def _answer_tool(job: Job) -> Tool:
+    def answer(category: str, reply: Annotated[str, Meta(max_length=4000)]) -> Any:
+        """Gives the issue's category, and the reply to its author."""
+        if category != _UNSURE and not reply.strip():
+            raise InvalidInputError("The reply is empty.")
+        return {"category": category, "reply": reply}
+
+    answer.__annotations__["category"] = Literal[(*job.task.labels, _UNSURE)]
+    return Tool(answer, final=True)
+
+
+def _answered(job: Job) -> str:
+    return f"{OWN_KEYS}answered:{job.task.name}:{job.number}"
+
+
+def _remember(job: Job, issue: learn.Issue, label: str, labels: dict[str, str]) -> None:
+    memory = job.run.memory
+    memory.put(_answered(job), {"label": label}, source=job.source)
+    if label:
+        learn.record_decision(memory, issue, label, among=labels.values(), source=job.source)
