@@ -1,0 +1,90 @@
+"""A repository for an agent to work in, and the events that it sends."""
+
+import itertools
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from stateward.cli import root
+from stateward.github.client import GitHubClient
+from stateward.log.backend import Backend
+from stateward.log.journal import Journal
+
+_SLOW_TO_IMPORT = [
+    "genai_prices.data",
+    "openai.resources",
+    "pydantic_ai.direct",
+    "pydantic_ai.models.openai",
+    "pytest",
+    "stateward.agent.approvals",
+]
+LABELS = ["Type: Bug", "enhancement", "question", "documentation"]
+
+
+def use(monkeypatch, place, token=None):
+    for name, value in place.environment(token).items():
+        monkeypatch.setenv(name, value)
+    return place
+
+
+def add_labels(client, repository, names=LABELS):
+    for name in names:
+        client.post(f"/repos/{repository}/labels", {"name": name, "color": "ededed"})
+
+
+def event_file(action, sender="octo", **parts):
+    path = Path(f"../{Path.cwd().name}-event.json").resolve()
+    path.write_text(json.dumps({"action": action, "sender": {"login": sender}, **parts}))
+    return path
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(text.encode())
+
+
+def checkout(files):
+    """Makes the current folder a git checkout."""
+    write({".gitignore": ".stateward\n", **files})
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    for command in (["init", "-q"], ["add", "-A"], [*identity, "commit", "-qm", "Start"]):
+        subprocess.run(["git", *command], check=True)
+
+
+def killed_after(count, *arguments):
+    """Runs a command, and kills it with SIGKILL after so many writes. False if it made fewer.
+
+    A write is a commit to the store or to the proposals file, or a change on the forge.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_SLOW_TO_IMPORT)
+    given = count, list(map(str, arguments)), dict(os.environ), os.getcwd()
+    process = context.Process(target=_run_until_killed, args=given)
+    process.start()
+    process.join()
+    assert process.exitcode in (0, -signal.SIGKILL)
+    return bool(process.exitcode)
+
+
+def _run_until_killed(count, arguments, environment, folder):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    writes = itertools.count(1)
+
+    def fatal(method):
+        def write(*args, **kwargs):
+            result = method(*args, **kwargs)
+            if next(writes) == count:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return result
+
+        return write
+
+    for owner, name in ((Backend, "save"), (Journal, "append"), (GitHubClient, "post")):
+        setattr(owner, name, fatal(getattr(owner, name)))
+    root(arguments)
