@@ -31,9 +31,12 @@ def secrets() -> list[str]:
     return sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
 
 
-def redact(text: str) -> str:
-    """Masks this process's secrets, and whatever has the shape of a well-known credential."""
-    for secret in secrets():
+def redact(text: str, known: list[str] | None = None) -> str:
+    """Masks this process's secrets, and whatever has the shape of a well-known credential.
+
+    For many texts, pass `secrets()` as `known`, to search the environment only once.
+    """
+    for secret in secrets() if known is None else known:
         text = text.replace(secret, MASK)
     return re.sub(_SHAPES, MASK, text)
 
