@@ -12,6 +12,7 @@ import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from support.cli import cli, process
+from support.settings import configure
 
 import stateward
 
@@ -86,11 +87,6 @@ def collector():
         Path("job.py").write_text(JOB)
         yield server
         server.shutdown()
-
-
-def configure(text):
-    Path(".github").mkdir()
-    Path(".github/stateward.yml").write_text(text)
 
 
 def run_job(**environment):

@@ -3,7 +3,6 @@ import random
 import sys
 from collections import Counter
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 from pytest import approx
@@ -11,6 +10,8 @@ from support.cli import cli, cli_json
 from support.clock import FakeClock
 from support.fake_github import FakeGitHub
 from support.servers import use
+from support.settings import configure
+from support.tools import ROOT
 
 import stateward
 from stateward.audit.cost.engines import Job
@@ -49,11 +50,6 @@ def work(state, number, clock, steps=STEPS):
             run.step("think", think)
         run.step("learn", learn)
         run.effect("post", lambda idempotency_key: step("posted"), idempotent=True)
-
-
-def configure(text):
-    Path(".github").mkdir(exist_ok=True)
-    Path(".github/stateward.yml").write_text(text)
 
 
 def record_runs(runs=RUNS, steps=STEPS):
@@ -170,6 +166,12 @@ cost:
     assert month["engines"][-1]["total_usd"] == approx(7 + 10 * 6 + tokens)
     assert (month["prices_date"], month["origins"]["runs"]) == ("2027-03-01", "stated")
     assert cli_json("cost", "--runs", 20)["workload"]["runs"] == 20
+
+
+def test_the_documented_settings_are_the_defaults():
+    defaults = cli_json("cost")
+    configure((ROOT / "docs/cost.md").read_text().partition("```yaml")[2].partition("```")[0])
+    assert cli_json("cost") | {"origins": None} == defaults | {"origins": None}
 
 
 def test_a_model_without_a_price_is_said_to_be_left_out(monkeypatch):

@@ -3,15 +3,22 @@
 A value can pass from one step to the next unseen. So once a run has had a fact that the gate would
 not release to this caller today, all that it recorded from then on is withheld. Erasure draws the
 same line.
+
+Only a redo ends that, and only for a fact that fell: once every plain step that followed the read
+is forgotten, the run itself goes on as if it never had the fact. The effects that it performed
+meanwhile stay withheld.
 """
 
+import math
 import re
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
+from stateward.audit.entries import Verdict, parsed
 from stateward.errors import StateConsistencyError, StateRefusedError
+from stateward.log import records as kinds
 from stateward.log.records import Pin, Record
 from stateward.memory.gate import Answers, Gate
 from stateward.memory.lineage import SOUND
@@ -23,50 +30,99 @@ from stateward.runs.fold import RunFold
 _OUTERMOST = re.compile(r".*?#\d+(?=/|$)", re.DOTALL)
 
 
-class Disclosure:
-    """`reads` are those between steps, each with the places from it to the end of its attempt."""
+class Span(NamedTuple):
+    """The places in the run at which a record may hold the fact's value."""
 
-    def __init__(
-        self, gate: Gate, context: AgentContext, fold: RunFold, reads: Iterable[tuple[Pin, range]]
-    ) -> None:
+    start: int
+    end: float
+    pin: Pin
+
+
+class Exposure:
+    """When the run had which facts. It is given each record after the fold is."""
+
+    def __init__(self, fold: RunFold) -> None:
+        self.fold = fold
+        self._had: list[tuple[int, int, Pin]] = []
+        self._redone: list[int] = []
+        self._begins: dict[str, int] = {}
+        self._known: set[str] = set()
+        self._blind_until = 0
+        self._results: dict[tuple[str, float], int] = {}
+
+    def add(self, record: Record[Any]) -> None:
+        place, payload = self.fold.order[record.salt], record.payload
+        # A step's inner steps are recorded before it is, and may have had what it had.
+        start = self._begins.setdefault(_outermost(record.step), place) if record.step else place
+        pins: tuple[Pin, ...] = ()
+        match payload:
+            case kinds.Result(effect=effect):
+                # A redo records an effect again, though it was performed only once.
+                if not effect or self._results.setdefault(_identity(record), place) == place:
+                    pins = (*payload.relied, *payload.wrote)
+            case kinds.Proposal():
+                pins = payload.relied
+            case kinds.Event("released", data) if read := parsed(data, Verdict):
+                pins = ((read.key, read.generation),)
+            case kinds.Forget(reason):
+                start, pins = 0, payload.touched
+                if reason.startswith("redo"):
+                    self._redone.append(place)
+                    if not self._known.issuperset(payload.steps):
+                        self._blind_until = place
+        if isinstance(payload, kinds.Result | kinds.Proposal):
+            self._known.add(record.step)
+        self._had += [(start, place, pin) for pin in pins]
+
+    def place(self, record: Record[Any]) -> int:
+        place = self.fold.order[record.salt]
+        is_effect = getattr(record.payload, "effect", False)
+        return self._results.get(_identity(record), place) if is_effect else place
+
+    def is_untraceable(self, record: Record[Any]) -> bool:
+        """It outlived a redo, and `gc` has dropped the steps that it may have drawn on."""
+        if not isinstance(record.payload, kinds.Result):
+            return self.place(record) < self._blind_until
+        began = self._begins.get(_outermost(record.step), 0)
+        return record.payload.effect and began < self._blind_until
+
+    def spans(self) -> Iterator[Span]:
+        fold = self.fold
+        steps = [record for record in fold.results.values() if not record.payload.effect]
+        plain = sorted(map(self.place, (*steps, *fold.checkpoints.values())))
+        for start, place, pin in self._had:
+            end = _first(self._redone, place + 1)
+            yield Span(start, math.inf if _first(plain, start) < end else end, pin)
+        # What only a checkpoint knows of could have been read at any time before.
+        known = {pin for _, _, pin in self._had}
+        for record in fold.checkpoints.values():
+            yield from (Span(0, math.inf, p) for p in record.payload.relied if p not in known)
+
+
+def _first(places: list[int], start: int) -> float:
+    return places[at] if (at := bisect_left(places, start)) < len(places) else math.inf
+
+
+def _identity(record: Record[kinds.Result]) -> tuple[str, float]:
+    return record.step, record.payload.started
+
+
+class Disclosure:
+    def __init__(self, gate: Gate, context: AgentContext, exposure: Exposure) -> None:
         self._gate = gate
         self._context = context
-        self._fold = fold
+        self._exposure = exposure
         self._survey = Survey(gate, context)
         self._answers: Answers = {}
         self._findings: dict[Pin, Finding] = {}
         self._edits: dict[str, set[str]] = {}
-        for record in fold.results.values():
+        for record in exposure.fold.results.values():
             for source, version in record.payload.edits:
                 self._edits.setdefault(source, set()).add(version)
-        since: dict[Pin, int] = {}
-        for pin, place in sorted(self._holdings(reads), key=lambda held: held[1]):
-            since.setdefault(pin, place)
-        # What only a checkpoint knows of could have been read at any time before.
-        for checkpoint in fold.checkpoints.values():
-            since.update((pin, 0) for pin in checkpoint.payload.relied if pin not in since)
-        self._unjudged = sorted(since.items(), key=lambda held: held[1], reverse=True)
-        self._cut: tuple[int, str] | None = None
-
-    def _holdings(self, reads: Iterable[tuple[Pin, range]]) -> Iterator[tuple[Pin, int]]:
-        fold = self._fold
-        work: list[Record[Any]] = [*fold.results.values(), *fold.proposals.values()]
-        # A step's inner steps are recorded before it is, and may have had what it had.
-        begins: dict[str, int] = {}
-        for record in (*work, *fold.approvals.values()):
-            outermost, place = _outermost(record.step), fold.order[record.salt]
-            begins[outermost] = min(place, begins.get(outermost, place))
-        for record in work:
-            for pin in (*record.payload.relied, *getattr(record.payload, "wrote", ())):
-                yield pin, begins[_outermost(record.step)]
-        # Once all that followed a read has been done again, nothing is left of it.
-        places = sorted(fold.order[record.salt] for record in (*work, *fold.approvals.values()))
-        for pin, rest in reads:
-            if (at := bisect_left(places, rest.start)) < len(places) and places[at] in rest:
-                yield pin, places[at]
-        for trace in fold.traces:
-            for pin in trace.payload.touched:
-                yield pin, 0
+        self._unjudged = sorted(exposure.spans(), reverse=True)
+        self._handed: set[Pin] = set()
+        self._cuts: dict[float, tuple[int, str]] = {}
+        """By the place at which it ends: where withholding starts, and why."""
 
     def finding(self, pin: Pin) -> Finding:
         """The gate's verdict today. As in a replay, the run's own edits do not count against it."""
@@ -92,20 +148,24 @@ class Disclosure:
 
     def withheld(self, record: Record[Any]) -> str:
         """Why the record's value may not be shown. If it may, the release is now on record."""
-        place = self._fold.order[record.salt]
-        admitted = []
-        while not self._cut and self._unjudged and self._unjudged[-1][1] <= place:
-            pin, since = self._unjudged.pop()
-            if (finding := self.finding(pin)).status == "released":
+        if self._exposure.is_untraceable(record):
+            return "The steps before it were redone, and what they relied on is no longer recorded."
+        place, admitted = self._exposure.place(record), []
+        while math.inf not in self._cuts and self._unjudged and self._unjudged[-1].start <= place:
+            start, end, pin = self._unjudged[-1]
+            if (finding := self.finding(pin)).status != "released":
+                why = f"It may hold a fact that the gate keeps back. {finding.reason}"
+                self._cuts.setdefault(math.inf if finding.status == "denied" else end, (start, why))
+            elif pin not in self._handed:
                 admitted.append(pin)
-            else:
-                self._cut = since, f"It may hold a fact that the gate keeps back. {finding.reason}"
+                self._handed.add(pin)
+            self._unjudged.pop()
         try:
             self._hand_over(admitted)
         except BaseException:
-            self._cut = 0, "The release of a critical fact could not be recorded."
+            self._cuts[math.inf] = 0, "The release of a critical fact could not be recorded."
             raise
-        return self._cut[1] if self._cut and place >= self._cut[0] else ""
+        return next((why for end, (start, why) in self._cuts.items() if start <= place < end), "")
 
     def _hand_over(self, pins: list[Pin]) -> None:
         gate = self._gate

@@ -15,7 +15,7 @@ from stateward.memory.policy import matches
 from stateward.runs.fold import NOT_DONE
 
 T = TypeVar("T")
-Tokens = Annotated[int, Meta(ge=0, le=10**15)]
+Count = Annotated[int, Meta(ge=0, le=10**15)]
 
 _LAST_TIME = 253_402_300_799  # The end of the year 9999.
 _ROUTINE = ("deadline", "proposed", "waiting", "redo")
@@ -50,8 +50,8 @@ def _fits(name: str, pattern: str) -> bool:
 
 class Usage(Struct):
     model: str = ""
-    input_tokens: Tokens = 0
-    output_tokens: Tokens = 0
+    input_tokens: Count = 0
+    output_tokens: Count = 0
 
     def add_to(self, totals: dict[str, ModelUse]) -> None:
         total = totals.setdefault(self.model, ModelUse(self.model))
@@ -64,7 +64,7 @@ class Verdict(Struct):
     """What the gate records of a key."""
 
     key: str
-    generation: int = 0
+    generation: Count = 0
     agent: str = ""
     reason: str = ""
     source: str = ""

@@ -7,7 +7,6 @@ from stateward.audit.entries import label
 from stateward.audit.layout import Block, Code, Diagram, Heading, Table, Text, cut
 from stateward.audit.markdown import visible
 from stateward.audit.model import Transaction
-from stateward.redact import redact
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --warning: light-dark(#8a5a00, #e3b341);
@@ -42,7 +41,9 @@ def page(blocks: Sequence[Block]) -> str:
 
 
 def _text(text: object) -> str:
-    return html.escape(visible(redact(str(text))))
+    escaped = html.escape(visible(str(text)))
+    # The page may be printed in a job, where these two would begin a command to the runner.
+    return escaped.replace("::", ":&#58;").replace("##[", "##&#91;")
 
 
 def _drawn(block: Block) -> str:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from stateward.audit.model import Chain, Entry, Level, Report, Saved, Transaction
 from stateward.log.values import to_json
+from stateward.redact import redact, secrets
 
 _LONGEST_VALUE = 2000
 
@@ -52,7 +53,16 @@ def blocks(report: Report) -> list[Block]:
     """In the order of a reader's questions: where it stopped, what to type, what it did."""
     head = _run(report) if report.run else _store(report)
     parts = (head, _waiting(report), _work(report), _others(report), _timeline(report))
-    return [block for part in parts for block in part]
+    known = secrets()
+    return [_masked(block, known) for part in parts for block in part]
+
+
+def _masked(block: Block, known: list[str]) -> Block:
+    if isinstance(block, Table):
+        block.rows = [[redact(str(cell), known) for cell in row] for row in block.rows]
+    elif not isinstance(block, Diagram):
+        block.text = redact(block.text, known)
+    return block
 
 
 def _run(report: Report) -> Iterator[Block]:
@@ -214,7 +224,10 @@ def told(entry: Entry) -> str:
     text = entry.summary + f" ({'; '.join(costs)})" * bool(costs)
     if entry.withheld:
         return f"{text}. Its value is withheld. {entry.withheld}"
-    return text if entry.value is None else f"{text} = {cut(to_json(entry.value), _LONGEST_VALUE)}"
+    if entry.value is None:
+        return text
+    # A secret that was cut in two would no longer be recognised.
+    return f"{text} = {cut(redact(to_json(entry.value)), _LONGEST_VALUE)}"
 
 
 def cut(text: str, length: int) -> str:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stateward._engine import Engine
 from stateward.audit import model, transactions
 from stateward.audit.attempts import Attempts
-from stateward.audit.disclosure import Disclosure
+from stateward.audit.disclosure import Disclosure, Exposure
 from stateward.audit.entries import Usage, entry_for, moment, parsed
 from stateward.audit.model import Entry, FactUse, Waiting
 from stateward.audit.reading import Tail, trail
@@ -49,8 +49,7 @@ class RunAudit:
         self._states: list[Record[kinds.RunState]] = []
         self._trail_length = 0
         self._uses: dict[tuple[Pin, str], str] = {}
-        self._between: list[tuple[Pin, int, int]] = []
-        """Each fact that was read between steps, with its place and attempt."""
+        self._exposure = Exposure(self.fold)
         self._disclosure: Disclosure | None = None
         self._read()
 
@@ -95,12 +94,12 @@ class RunAudit:
             return
         self.fold.apply(record)
         self._attempts.add(record)
+        self._exposure.add(record)
         if not (entry := entry_for(record)):
             return
         entry.run, entry.attempt = self.name, self.fold.epoch
         self._name_source(entry)
         if entry.kind == "released":
-            self._between.append((_pin(entry), self.fold.order[record.salt], entry.attempt))
             self._uses.setdefault((_pin(entry), "read"), "")
         read = [self._use(entry, pin, "read") for pin in getattr(record.payload, "relied", ())]
         wrote = [self._use(entry, pin, "wrote") for pin in getattr(record.payload, "wrote", ())]
@@ -213,10 +212,7 @@ class RunAudit:
     @property
     def disclosure(self) -> Disclosure:
         if not self._disclosure:
-            order = self.fold.order
-            ends = {entry.attempt: order[record.salt] + 1 for entry, record in self._lines}
-            reads = [(pin, range(place, ends[attempt])) for pin, place, attempt in self._between]
-            self._disclosure = Disclosure(self._gate, self._context, self.fold, reads)
+            self._disclosure = Disclosure(self._gate, self._context, self._exposure)
         return self._disclosure
 
     # The rest of the report.

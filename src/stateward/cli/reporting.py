@@ -54,6 +54,23 @@ def _moment(text: str, what: str, now: float, rest_of_day: float = 0) -> float:
     return timestamp(text, what) + (rest_of_day if len(text) <= len("2026-03-01") else 0)
 
 
+def json_of(part: object, known: list[str], indent: int | None = None) -> str:
+    """`known` are the secrets to mask."""
+    from stateward.audit.model import plain
+    from stateward.log.values import to_json
+
+    def masked(data: Any) -> Any:
+        if isinstance(data, dict):
+            return {masked(key): masked(item) for key, item in data.items()}
+        if isinstance(data, list):
+            return [masked(item) for item in data]
+        return redact(data, known) if isinstance(data, str) else data
+
+    text = to_json(data := plain(part), indent)
+    # Masking the text as a whole could take a quotation mark along.
+    return text if redact(text, known) == text else to_json(masked(data), indent)
+
+
 def show_blocks(blocks: Sequence["Block"]) -> None:
     from stateward.audit.entries import label
     from stateward.audit.layout import Code, Diagram, Heading, Table, Text
@@ -61,13 +78,13 @@ def show_blocks(blocks: Sequence["Block"]) -> None:
     for block in blocks:
         match block:
             case Heading(text, top):
-                show(redact(_one_line(text) if top else f"\n{_one_line(text)}"))
+                show(_one_line(text) if top else f"\n{_one_line(text)}")
             case Text(text):
-                show(redact(_one_line(text)))
+                show(_one_line(text))
             case Code(text):
-                show(redact("\n".join(f"  {line}" for line in text.split("\n"))))
+                show("\n".join(f"  {line}" for line in text.split("\n")))
             case Table(columns, rows):
-                show_table(columns, ([redact(str(cell)) for cell in row] for row in rows))
+                show_table(columns, rows)
             case Diagram(transaction):
                 arrows = [(t.time, t.source, t.target, label(t)) for t in transaction.transfers]
                 show_table(("time", "from", "to", "message"), arrows)

@@ -3,9 +3,10 @@ from typing import TYPE_CHECKING
 import click
 
 from stateward.cli.options import as_json, existing_run, with_caller, with_engine
-from stateward.cli.output import progress, show, show_json
-from stateward.cli.reporting import show_blocks, with_filter, with_values
+from stateward.cli.output import progress, show
+from stateward.cli.reporting import json_of, show_blocks, with_filter, with_values
 from stateward.errors import InvalidInputError, StateIntegrityError
+from stateward.redact import secrets
 
 if TYPE_CHECKING:
     from stateward._engine import Engine
@@ -81,10 +82,10 @@ def command(
 
 
 def _print(report: "Report", form: str) -> None:
-    from stateward.audit import html, layout, markdown, model
+    from stateward.audit import html, layout, markdown
 
     if form == "json":
-        show_json(model.plain(report))
+        show(json_of(report, secrets(), indent=2))
     elif form == "table":
         show_blocks(layout.blocks(report))
     else:

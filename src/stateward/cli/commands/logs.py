@@ -7,8 +7,9 @@ import click
 
 from stateward.cli.options import existing_run, with_caller, with_engine
 from stateward.cli.output import progress, say, show
-from stateward.cli.reporting import with_filter, with_values
+from stateward.cli.reporting import json_of, with_filter, with_values
 from stateward.errors import InvalidInputError, StateIntegrityError, StateUnavailableError
+from stateward.redact import redact, secrets
 
 if TYPE_CHECKING:
     from stateward._engine import Engine
@@ -54,8 +55,9 @@ def command(
         raise InvalidInputError("--all prints the whole store once, without RUN or --follow.")
 
     def printer(entries: Iterable["Entry"]) -> None:
+        known = secrets()
         for entry in only.select(entries):
-            show(_line(entry, as_json, whose=not run))
+            show(json_of(entry, known) if as_json else redact(_line(entry, whose=not run), known))
         sys.stdout.flush()
 
     if run:
@@ -102,13 +104,9 @@ def _wait(engine: "Engine") -> None:
     engine.log.clock.sleep(0.25 if engine.log.backend.guarantees.local else 10)
 
 
-def _line(entry: "Entry", as_json: bool, *, whose: bool) -> str:
+def _line(entry: "Entry", *, whose: bool) -> str:
     from stateward.audit.layout import told
-    from stateward.audit.model import plain
-    from stateward.log.values import to_json
 
-    if as_json:
-        return to_json(plain(entry))
     by = f"  [{entry.actor}]" if entry.actor and (whose or entry.kind == "attempt") else ""
     run = f"{entry.run}: " if whose and entry.run and entry.kind != "status" else ""
     return f"{entry.time}  {entry.kind:<11} {run}{told(entry)}{by}".replace("\n", "\\n")
