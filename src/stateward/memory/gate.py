@@ -60,6 +60,10 @@ class Gate:
                 ) from error
         return self._policy
 
+    def adopt(self, policy: Any) -> None:
+        """For a process that outlives an edit of its config file."""
+        self._written_policy, self._policy = policy, None
+
     def rule_for(self, key: str, version: Version | None) -> Rule:
         return self.policy.rule_for(key, version.fact.tags if version and version.fact else ())
 
