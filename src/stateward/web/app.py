@@ -1,0 +1,81 @@
+"""Puts the views, the templates and the checks together."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from flask import Flask, render_template, request
+from jinja2 import StrictUndefined
+from werkzeug.exceptions import HTTPException
+
+from stateward import stores
+from stateward.audit.entries import label
+from stateward.audit.layout import count, duration
+from stateward.errors import StatewardError
+from stateward.redact import redact
+from stateward.web import facts, inbox, paging, policy, runs, text, transactions
+from stateward.web.access import Access
+from stateward.web.site import Notice, Site, argument, http_status
+
+
+def create_app(site: Site, access: Access) -> Flask:
+    app = Flask(__name__)
+    app.extensions["stateward"] = site
+    app.config["MAX_FORM_MEMORY_SIZE"] = None  # The server bounds a whole request.
+    app.jinja_options = {
+        "autoescape": True,
+        "finalize": text.visible,
+        "undefined": StrictUndefined,
+        "trim_blocks": True,
+        "lstrip_blocks": True,
+    }
+    _furnish(app, site)
+    app.before_request(access.check)
+    app.after_request(access.finish)
+    for views in (runs, facts, transactions, inbox, policy):
+        app.register_blueprint(views.pages)
+
+    @app.before_request
+    def follow_policy() -> None:
+        if request.endpoint != "static":
+            site.follow_policy()
+
+    @app.errorhandler(StatewardError)
+    def stopped(error: StatewardError) -> tuple[str, int]:
+        status = http_status(error)
+        return render_template("error.html", status=status, message=str(error)), status
+
+    @app.errorhandler(HTTPException)
+    def unanswered(error: HTTPException) -> tuple[str, int]:
+        status = error.code or 500
+        return render_template("error.html", status=status, message=error.description), status
+
+    return app
+
+
+def _furnish(app: Flask, site: Site) -> None:
+    def notices() -> Iterator[Notice]:
+        while site.notices:
+            yield site.notices.popleft()
+
+    filters: dict[str, Any] = {
+        "bounded": text.bounded,
+        "brief": text.brief,
+        "counted": count,
+        "duration": duration,
+        "fitted": text.fitted,
+        "label": label,
+        "redacted": redact,
+        "shown": text.shown,
+        "stamp": text.stamp,
+        "tone": text.tone,
+    }
+    app.jinja_env.filters.update(filters)
+    app.jinja_env.globals.update(
+        argument=argument,
+        caller_name=site.caller.agent,
+        here=paging.here,
+        notices=notices,
+        read_only=site.engine.log.journal is not None,
+        namespace_name=site.engine.log.namespace,
+        store=redact(stores.redact(site.engine.url)),
+    )

@@ -1,0 +1,96 @@
+"""What waits for a person, and the three ways to settle it."""
+
+from flask import Blueprint, redirect, render_template, request, url_for
+from flask.typing import ResponseReturnValue
+
+from stateward.audit import reports
+from stateward.audit.model import Inbox, Waiting
+from stateward.audit.run import RunAudit
+from stateward.documents import parse_json
+from stateward.errors import InvalidInputError, StateConflictError, StatewardError
+from stateward.log.values import check_name
+from stateward.memory.types import Finding
+from stateward.web import paging
+from stateward.web.site import Notice, argument, http_status, site
+
+pages = Blueprint("inbox", __name__)
+
+
+@pages.get("/inbox")
+def index(problem: str = "") -> str:
+    engine, caller, start = site().engine, site().caller, paging.offset()
+    if run := argument("only"):
+        inbox = Inbox(RunAudit(engine, run, caller).waiting(values=True))
+    else:
+        inbox = reports.inbox(engine, caller, offset=start, values=True)
+    previous = _page_at(max(start - reports.PAGE, 0)) if start else ""
+    page = paging.Page(inbox.items, previous, _page_at(inbox.next) if inbox.next else "")
+    rivals = {item.key: _rivals(item) for item in inbox.items if item.kind == "conflict"}
+    return render_template("inbox.html", page=page, rivals=rivals, problem=problem)
+
+
+def _page_at(start: int) -> str:
+    return f"{url_for('.index')}?from={start}"
+
+
+def _rivals(item: Waiting) -> list[Finding]:
+    """The last that each of the sources said."""
+    history = site().engine.memory.history(item.key, site().caller)
+    return list({found.source: found for found in history if found.source in item.sources}.values())
+
+
+@pages.post("/inbox")
+def settle() -> ResponseReturnValue:
+    settlers = {"approval": _answer, "in_doubt": _resolve, "conflict": _choose}
+    try:
+        if not (settler := settlers.get(argument("kind"))):
+            raise InvalidInputError("That is not something that the inbox settles.")
+        site().notices.append(settler())
+    except StatewardError as error:
+        return index(str(error)), http_status(error)
+    return redirect(url_for(".index"), 303)
+
+
+def _answer() -> Notice:
+    run, comment = argument("run"), request.form.get("comment", "").strip()
+    wanted = check_name(argument("id"), "request's id")  # Without it, any request would do.
+    record = site().engine.runs.answer(
+        run, wanted, approved=_said_yes(), by=site().by, comment=comment
+    )
+    return Notice(f"{record.step!r} is {record.payload.answer}.", _how_to_continue(run))
+
+
+def _resolve() -> Notice:
+    run, step, done = argument("run"), check_name(argument("step"), "step"), _said_yes()
+    runs, written = site().engine.runs, request.form.get("result", "").strip()
+    if written and not done:
+        raise InvalidInputError("An effect that did not happen has no result. Clear that field.")
+    result = parse_json(written, "The result") if written else None
+    # `resolve` can also take back a finished effect, which a page that is out of date must not.
+    if step not in runs.read(run).fold.intents:
+        raise StateConflictError(f"{step!r} is no longer in doubt. Nothing was changed.")
+    runs.resolve(run, step, done=done, result=result, by=site().by)
+    text = f"Recorded that {step!r} was {'done' if done else 'not done'}."
+    return Notice(text, _how_to_continue(run))
+
+
+def _choose() -> Notice:
+    engine, key, source = site().engine, check_name(argument("key"), "key"), argument("source")
+    engine.gate.catch_up()
+    with engine.main.lock:
+        generation = engine.main.fold.last_generation(key)
+    if argument("seen") != str(generation):
+        raise StateConflictError(f"{key!r} has changed since it was shown. Nothing was chosen.")
+    engine.memory.resolve_conflict(key, source=source, context=site().caller)
+    return Notice(f"{key!r} now has the value from {source!r}.")
+
+
+def _said_yes() -> bool:
+    if (answer := request.form.get("answer")) not in ("yes", "no"):
+        raise InvalidInputError("Answer with one of the two buttons.")
+    return answer == "yes"
+
+
+def _how_to_continue(run: str) -> str:
+    runs = site().engine.runs
+    return runs.advice(runs.read(run)).resume()

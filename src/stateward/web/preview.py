@@ -1,0 +1,77 @@
+"""What a draft policy would change: each fact is put to the gate as it is, and as it would be."""
+
+from functools import cache
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stateward.errors import StateAccessDeniedError
+from stateward.memory.gate import Gate
+from stateward.memory.index import Version
+from stateward.memory.policy import Rule
+from stateward.memory.survey import Survey
+from stateward.memory.types import AgentContext
+from stateward.web.facts import current_versions
+
+_MOST_LISTED = 200
+
+
+class Change(Struct):
+    key: str
+    agent: str
+    before: str
+    after: str
+    rule: str
+
+
+class Preview(Struct):
+    changes: list[Change] = []
+    """The first few."""
+    omitted: int = 0
+    facts: int = 0
+    changed: int = 0
+    """Facts whose verdict changes for some reader."""
+    resettled: int = 0
+    """Other facts that come under different settings, such as a tier or writers."""
+
+
+def preview(gate: Gate, written: object, caller: AgentContext) -> Preview:
+    """Verdicts are those for the caller, and for each reader that the old or the new rule names."""
+    drafted = Gate(gate.log, gate.main, written, gate.freshness.timeout)
+    drafted.validators = gate.validators
+    gate.catch_up()
+
+    @cache
+    def survey(of: Gate, agent: str) -> Survey:
+        return Survey(of, AgentContext(agent, caller.session))
+
+    def verdict(of: Gate, agent: str, version: Version) -> str:
+        return survey(of, agent).find(version).status if _rule(of, version) else "denied"
+
+    result = Preview()
+    for version in current_versions(gate):
+        result.facts += 1
+        old, new = _rule(gate, version), drafted.rule_for(version.key, version)
+        if old and replace(old, name=new.name, keys=new.keys, tags=new.tags) == new:
+            continue
+        agents = [caller.agent, *((old and old.readers) or ()), *(new.readers or ())]
+        changes = [
+            Change(version.key, agent, before, after, new.name)
+            for agent in dict.fromkeys(agents)
+            if (before := verdict(gate, agent, version))
+            != (after := verdict(drafted, agent, version))
+        ]
+        result.changed += bool(changes)
+        result.resettled += not changes
+        room = _MOST_LISTED - len(result.changes)
+        result.changes += changes[:room]
+        result.omitted += len(changes[room:])
+    return result
+
+
+def _rule(gate: Gate, version: Version) -> Rule | None:
+    """None under an invalid policy, which denies everything."""
+    try:
+        return gate.rule_for(version.key, version)
+    except StateAccessDeniedError:
+        return None

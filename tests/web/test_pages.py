@@ -1,0 +1,239 @@
+"""What the pages show and keep back, and what their forms do."""
+
+import re
+import sqlite3
+from contextlib import closing, suppress
+
+import pytest
+
+import stateward
+from support.cli import cli, cli_json
+from support.page import converse, furnish, order, release, transact, visiting, write_config
+
+
+@pytest.fixture
+def visitor():
+    furnish()
+    with visiting() as visitor:
+        yield visitor
+
+
+def events(*options):
+    return [entry["summary"] for entry in cli_json("audit", *options)["timeline"]]
+
+
+def test_an_empty_store_says_what_would_appear():
+    with visiting() as visitor:
+        assert "No runs yet" in visitor.get("/")
+        assert "No facts yet" in visitor.get("/facts")
+        assert "No transactions" in visitor.get("/transactions")
+        assert "Nothing waits for you" in visitor.get("/inbox")
+
+
+def test_a_failed_run_shows_where_it_stopped_and_what_to_type(visitor):
+    page = visitor.get("/run", id="order-1042")
+    assert "the payment gateway did not answer" in page
+    assert "stateward resolve order-1042 --step 'charge#1' --not-done" in page
+    assert "Attempt 2: 2 steps, and 3 reused" in page
+    assert "read generation 2, from risk_check_9" in page
+    assert "18400" not in page
+    assert '"total": 18400' in visitor.get("/step", id="order-1042", step="fetch_order#1")
+
+
+def test_a_transcript_shows_each_message_once_and_a_step_all_that_it_saw(visitor):
+    assert visitor.get("/transcript", id="order-1042").text.count("two parcels to Leeds") == 1
+    second = visitor.get("/step", id="order-1042", step="model#2")
+    assert "two parcels to Leeds" in second and "arrives Thursday" in second
+    assert "No transcript" in visitor.get("/transcript", id="nightly-1")
+
+
+def test_a_transcript_of_an_odd_shape_still_opens():
+    with stateward.open() as state, state.run("odd") as run:
+        converse(run, [{}, {"role": 3, "calls": 7}, {"calls": [None, {}], "text": [1]}], {})
+    with visiting() as visitor:
+        assert "[1]" in visitor.get("/transcript", id="odd")
+
+
+def test_what_a_run_made_of_a_revoked_fact_is_withheld(visitor):
+    cli("source", "revoke", "risk_check_9")
+    for page in (
+        visitor.get("/transcript", id="order-1042"),
+        visitor.get("/step", id="order-1042", step="model#2"),
+    ):
+        assert "Withheld." in page and "Leeds" not in page.html
+    assert "18400" in visitor.get("/step", id="order-1042", step="fetch_order#1")
+
+
+def test_a_damaged_run_says_so_and_shows_no_value(visitor):
+    with stateward.open() as state:
+        stream = state._engine.runs.read("order-1042").stream.name
+    with closing(sqlite3.connect(".stateward/state.db")) as db, db:
+        db.execute("UPDATE commits SET data = x'00' WHERE stream = ? AND position = 4", (stream,))
+    assert "record is damaged" in visitor.get("/run", id="order-1042")
+    assert "18400" not in visitor.get("/step", id="order-1042", step="fetch_order#1")
+
+
+def test_runs_are_found_by_status_series_and_id(visitor):
+    def names(**query):
+        return re.findall(r"nightly-\d|release-7|order-1042", visitor.get("/", **query).text)
+
+    assert set(names(status="paused")) == {"release-7"}
+    assert names(q="nightly") == ["nightly-2", "nightly-1"]
+    assert names(q=" nightly-1 ") == ["nightly-1"]
+    assert "No runs match" in visitor.get("/", q="nightly-1", status="failed")
+
+
+def test_facts_are_found_by_key_source_tag_and_verdict_but_not_by_value(visitor):
+    def keys(**query):
+        return re.findall(
+            r"\b(?:order|customer|payroll|price):\S+", visitor.get("/facts", **query).text
+        )
+
+    assert keys(q="RISK") == keys(q="eu") == keys(q="1042 check_9") == ["order:1042:risk"]
+    assert keys(status="invalid") == ["price:widget"]
+    assert keys(status="held") == ["customer:7:address"]
+    assert keys(status="denied") == ["payroll:ada"]
+    assert keys(q="salary") == []
+
+
+def test_paging_reaches_every_fact_once():
+    wanted = [f"key:{number:03}" for number in range(120)]
+    with stateward.open() as state:
+        metadata = stateward.StateMetadata("bulk")
+        state.memory.put_states(stateward.GovernedState(key, 1, metadata) for key in wanted)
+        state.memory.put("other", 1, source="single")
+    with visiting() as visitor:
+        for path in ("/facts?q=key", "/source?id=bulk"):
+            found = []
+            while path:
+                page = visitor.get(path)
+                found += re.findall(r"key:\d+", page.html.partition("<table")[2])[::2]
+                path = next((link["href"] for link in page.all("a", rel="next")), "").split("#")[0]
+            assert found == wanted
+        assert "Not drawn: 80 more facts" in page
+
+
+def test_a_value_reaches_only_a_reader_that_the_policy_allows(visitor):
+    denied = visitor.get("/fact", key="payroll:ada")
+    assert "allows only ['payroll']" in denied and "91000" not in denied.html
+    assert "4.5" not in visitor.get("/fact", key="price:widget")
+    with visiting("payroll") as allowed:
+        assert "salary-91000" in allowed.get("/fact", key="payroll:ada")
+
+
+def test_looking_at_a_critical_fact_is_in_the_audit(visitor):
+    write_config("policy: {rules: [{keys: 'order:*', tier: critical}]}")
+    visitor.get("/facts")
+    assert not any(line.startswith("Release") for line in events("--key", "order:1042:label"))
+    visitor.get("/fact", key="order:1042:label")
+    assert "Release 'order:1042:label', generation 1" in events("--key", "order:1042:label")
+
+
+def test_a_diff_needs_both_versions_to_be_released(visitor):
+    assert '-  "score": 0.4,' in visitor.get("/fact", key="order:1042:risk")
+    cli("source", "revoke", "risk_check_8")
+    page = visitor.get("/fact", key="order:1042:risk")
+    assert "'risk_check_8' was revoked" in page and '"review"' not in page
+
+
+def test_deleted_and_erased_facts_keep_a_page(visitor):
+    cli("state", "delete", "order:1042:credit")
+    assert "It was deleted" in visitor.get("/fact", key="order:1042:credit")
+    cli("state", "erase", "order:1042:risk")
+    assert "score" not in visitor.get("/fact", key="order:1042:risk")
+    assert "was erased" in visitor.get("/fact", key="order:1042:label")
+
+
+def test_the_graph_follows_a_chain_through_a_replaced_version(visitor):
+    cli("state", "save", "order:1042:plan", "--source", "by_hand", input="3")
+    page = visitor.get("/source", id="risk_check_9", revoke=1)
+    assert "takes down 3 facts" in page
+    assert len(page.all("path", **{"class": "edge"})) == 4
+
+
+def test_a_revocation_is_refused_if_more_now_rests_on_the_source(visitor):
+    preview = visitor.get("/source", id="risk_check_9", revoke=1)
+    cli("state", "save", "late", "--source", "risk_check_9", input="1")
+    again = visitor.post(preview.action("source"), 409, seen=preview.field("seen"))
+    assert "takes down 5 facts" in again
+    cli("state", "load", "late")
+    visitor.post(again.action("source"), seen=again.field("seen"))
+    cli("state", "load", "late", status=5)
+
+
+def test_a_rejection_reaches_the_run_and_the_first_answer_stands(visitor):
+    action = visitor.get("/inbox").action("kind=approval")
+    assert "one of the two buttons" in visitor.post(action, 400)
+    assert "is rejected" in visitor.post(action, answer="no", comment="wrong branch")
+    assert "That answer stands" in visitor.post(action, 409, answer="yes")
+    with stateward.open() as state, pytest.raises(stateward.ApprovalRejectedError) as caught:
+        release(state)
+    assert "'ada' rejected 'deploy#1': 'wrong branch'" in str(caught.value)
+
+
+def test_an_effect_that_did_not_happen_is_performed_and_a_stale_page_cannot_undo_it(visitor):
+    action = visitor.get("/inbox").action("kind=in_doubt")
+    bad = visitor.post(action, 400, answer="yes", result="{ch_81")
+    assert "not valid JSON" in bad and bad.field("result") == "{ch_81"
+    visitor.post(action, answer="no")
+    with stateward.open() as state:
+        assert order(state, charge=lambda idempotency_key: "first") == "first"
+        assert "no longer in doubt" in visitor.post(action, 409, answer="no")
+        assert order(state, charge=lambda idempotency_key: "second") == "first"
+
+
+def test_a_conflict_is_not_settled_on_a_value_that_was_not_shown(visitor):
+    action = visitor.get("/inbox").action("source=crm")
+    cli("state", "save", "customer:7:address", "--source", "crm", input='"elsewhere"')
+    page = visitor.post(action, 409)
+    assert "has changed since it was shown" in page and "elsewhere" in page
+    visitor.post(page.action("source=crm"))
+    assert cli_json("state", "explain", "customer:7:address")["fact"]["source"] == "crm"
+
+
+def test_a_read_only_page_settles_nothing():
+    furnish()
+    with visiting(proposals="proposals.jsonl") as visitor:
+        visitor.post(visitor.get("/inbox").action("kind=approval"), 403, answer="yes")
+    assert cli_json("audit", "release-7")["waiting"]
+
+
+def test_a_transaction_is_drawn_with_an_arrow_for_each_message():
+    transact()
+    with visiting() as visitor:
+        assert "compensated" in visitor.get("/transactions")
+        page = visitor.get("/transaction", run="sync:bump-2.0")
+    transfers = cli_json("audit", "sync:bump-2.0")["transactions"][0]["transfers"]
+    assert len(page.all("path", **{"class": "line"})) == len(transfers) == 10
+    assert "octo/t2 to octo/hub: failed. octo/t2 refuses." in page
+
+
+def test_a_sealed_store_opens_with_its_key(monkeypatch):
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", "MDEyMzQ1Njc4OWFiY2RlZjAxMjM0NTY3ODlhYmNkZWY=")
+    with stateward.open() as state, suppress(stateward.RunPausedError):
+        release(state)
+    with visiting() as visitor:
+        assert "production" in visitor.get("/inbox")
+
+
+def test_a_wrong_address_gets_a_message(visitor):
+    for path, status in {
+        "/nowhere?token=x": 404,
+        "/static/nothing?token=x": 404,
+        "/run": 400,
+        "/run?id=absent": 404,
+        "/step?id=order-1042&step=absent": 404,
+        "/fact?key=%00": 400,
+        "/fact?key=absent": 404,
+        "/source?id=absent": 404,
+        "/transaction?run=order-1042": 404,
+    }.items():
+        assert visitor.get(path, status).all("div", role="alert")
+    for path in (
+        f"/?from={'9' * 30}",
+        "/?q=%ff%00&status=odd&_external=1",
+        "/facts?from=-3",
+        "/inbox?from=x",
+        "/fact?key=order:1042:risk&old=x&new=99",
+    ):
+        visitor.get(path)
