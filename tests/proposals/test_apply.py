@@ -200,9 +200,10 @@ def test_a_failed_effect_stays_in_doubt_and_holds_back_the_rest():
     proposed(["boom", "after"])
     cli(*APPLY, status=1)
     assert "stateward resolve r --step" in cli(*APPLY, status=75).stderr
+    proposed(["boom", "after"])
     assert posted() == ["boom"]
     cli("resolve", "r", "--done")
-    cli(*APPLY)
+    assert cli_json(*APPLY)["runs"][0]["status"] == "finished"
     assert posted() == ["boom", "after"]
 
 

@@ -196,9 +196,11 @@ class Run:
         if error is None and not self._opening.finish:
             return attempt.flush()
         doubt = None
-        if error is None and attempt.fold.intents:
+        # A proposed effect is for `apply` to settle, and it keeps the run open until it has.
+        proposed = attempt.fold.proposals if attempt.log.journal else {}
+        if error is None and (unsettled := [s for s in attempt.fold.intents if s not in proposed]):
             why = "The run came to its end without a result for it."
-            error = doubt = steps.advice.in_doubt(next(iter(attempt.fold.intents)), why)
+            error = doubt = steps.advice.in_doubt(unsettled[0], why)
         status, reason, message, remedy = _outcome(steps, error)
         try:
             attempt.close(status, reason, message, remedy)
