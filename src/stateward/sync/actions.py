@@ -18,6 +18,7 @@ from stateward.errors import (
     EffectNotDoneError,
     InvalidInputError,
     StateAccessDeniedError,
+    StateConflictError,
     StateNotFoundError,
 )
 from stateward.redact import storable
@@ -31,6 +32,7 @@ from stateward.sync.settings import Command, Settings
 
 _GIT_TIMEOUT = 300.0
 _REVERT_TRIES = 5
+_REFUSALS = (StateAccessDeniedError, StateConflictError, StateNotFoundError, InvalidInputError)
 
 
 class Job(Struct, frozen=True):
@@ -225,7 +227,7 @@ class RepositoryActions:
         try:
             with self._broker.client(self._own, pull_requests="write") as client:
                 return _opened(client.post(f"/repos/{self._own}/pulls", wanted))
-        except (StateAccessDeniedError, StateNotFoundError, InvalidInputError) as error:
+        except _REFUSALS as error:
             if found := self._find_pull_request(job):
                 return found
             self._delete_branch(job)
@@ -257,7 +259,7 @@ class RepositoryActions:
             try:
                 with self._broker.client(self._own, pull_requests="write") as client:
                     pull = client.patch(path, {"state": "closed"}, idempotent=True)
-            except (StateAccessDeniedError, InvalidInputError) as error:
+            except _REFUSALS as error:
                 raise Refusal(str(error)) from error
         if pull.get("merged_at"):
             raise Refusal(f"{pull['html_url']} was merged. Revert it by hand.")

@@ -23,7 +23,7 @@ from stateward.log.values import dumps, loads
 from stateward.redact import storable
 from stateward.runs.approvals import approval_id
 from stateward.runs.attempt import Attempt
-from stateward.runs.checkpoints import materialise
+from stateward.runs.checkpoints import Position, materialise
 from stateward.runs.manager import Opening
 from stateward.runs.retention import ENDED
 from stateward.runs.run import Run
@@ -82,6 +82,7 @@ class Ledger:
             raise _not_found(self.id)
         self._beginning = msgspec.convert(loads(planned.payload.value), _Beginning)
         self._started = planned.payload.started
+        self._position = Position()
 
     @classmethod
     def read(cls, engine: Engine, id: str) -> "Ledger":
@@ -126,8 +127,9 @@ class Ledger:
         """A copy, for the caller to change."""
         fold, progress = self.attempt.fold, None
         if newest := fold.newest_checkpoint():
-            stored = materialise(fold, newest.number).tree[0]
-            progress = msgspec.convert(stored, Progress)
+            if self._position.id != newest.id:
+                self._position = materialise(fold, newest.number)
+            progress = msgspec.convert(self._position.tree[0], Progress)
         return Saga(self._beginning.plan, self._beginning.instance, progress)
 
     def transaction(self, saga: Saga | None = None) -> Transaction:

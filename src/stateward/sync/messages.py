@@ -67,7 +67,8 @@ class Outcome(Struct, frozen=True):
 
     verdict: Verdict
     detail: str = ""
-    result: dict[str, Any] = {}
+    result: dict[str, str | int] = {}
+    """Flat, so that whatever a target says, the orchestrator can store it."""
 
 
 class Content(Struct, frozen=True):

@@ -105,8 +105,6 @@ class Plan(Section, frozen=True):
 
     def checked(self) -> "Plan":
         """The plan in the form in which it is stored. Raises if it cannot be carried out."""
-        for state in (self.state, *(t.state for t in self.targets.values() if type(t) is Target)):
-            dumps(state)
         try:
             data = msgspec.json.encode(self)
         except (TypeError, UnicodeError) as error:
@@ -114,6 +112,9 @@ class Plan(Section, frozen=True):
         if len(data) > MAX_PLAN_BYTES:
             raise InvalidInputError(f"The plan is over the limit of {MAX_PLAN_BYTES:,} bytes.")
         plan = convert(msgspec.json.decode(data), Plan, "The plan")
+        for mine, stored in zip(_states(self), _states(plan), strict=True):
+            if dumps(mine) != dumps(stored):
+                raise InvalidInputError("`state` must be plain JSON, with text for every key.")
         check_name(plan.name, "The plan's name")
         if not 0 < len(plan.targets) <= MAX_TARGETS:
             raise InvalidInputError(f"A plan needs between 1 and {MAX_TARGETS:,} targets.")
@@ -139,6 +140,10 @@ class Plan(Section, frozen=True):
             stages.append(list(ready))
             sorter.done(*ready)
         return stages
+
+
+def _states(plan: Plan) -> list[Any]:
+    return [plan.state, *(getattr(target, "state", None) for target in plan.targets.values())]
 
 
 def check_name(name: str, what: str) -> str:

@@ -96,7 +96,10 @@ class Receiver:
         try:
             with run:
                 attempt = run._steps.attempt
-                note(attempt, [received])
+                if not known:
+                    attempt.hold()  # From here on, no cancellation can slip in unseen.
+                if attempt.epoch:
+                    attempt.mention(attempt.make(received))  # It goes with the effect's intent.
                 outcome = self._act(run, letter)
         except RunFencedError:
             return None
@@ -111,7 +114,8 @@ class Receiver:
         peer = replace(peer, transport=(not called and peer.transport) or header.transport)
         expires = self._clock.now() + _REPLY_LIFETIME
         reply = self._courier.write(peer, letter.key, header.transaction, label, outcome, expires)
-        note(attempt, [reply.transfer("sent", reply.header.sent)])
+        sent = reply.transfer("sent", reply.header.sent)
+        note(attempt, [sent] if attempt.epoch else [received, sent])
         self._courier.discard(letter)
         return reply
 
@@ -127,8 +131,6 @@ class Receiver:
         job = Job(letter.header.transaction, letter.label.name, letter.label.instance, order)
         action, results = f"action {order.round}", attempt.fold.results
         if letter.label.asks == "request":
-            if f"{action}#1" not in results:
-                attempt.hold()  # Only now is it certain that no cancellation slips in between.
             if _CANCEL in results:
                 return Outcome("cancelled", "The request came after its cancellation.")
             return _perform(run, action, self._actions.action(job), "applied")

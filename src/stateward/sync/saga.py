@@ -45,7 +45,7 @@ LegStatus = Literal[
 
 MAX_REPLANS = 3
 # GitHub lets an account create 80 things a minute, and each message draws a reply.
-SPACING, BURST = 2.0, 5
+SPACING, BURST = 2.5, 5
 
 _IN_FLIGHT = ("asked", "undoing")
 _BLOCKED = ("moved", "failed", "timed_out", "in_doubt")

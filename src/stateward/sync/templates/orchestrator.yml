@@ -49,6 +49,13 @@ jobs:
           STATEWARD_SYNC_TOKEN: ${{ secrets.STATEWARD_SYNC_TOKEN }}
           STATEWARD_SYNC_APP_ID: ${{ vars.STATEWARD_SYNC_APP_ID }}
           STATEWARD_SYNC_APP_KEY: ${{ secrets.STATEWARD_SYNC_APP_KEY }}
+      - name: Draw the transaction
+        if: ${{ !cancelled() && steps.sync.outputs.transaction }}
+        run: stateward audit "sync:$ID" --format markdown >> "$GITHUB_STEP_SUMMARY"
+        env:
+          ID: ${{ steps.sync.outputs.transaction }}
+          GITHUB_TOKEN: ${{ github.token }}
+          STATE_ENCRYPTION_KEY: ${{ secrets.STATE_ENCRYPTION_KEY }}
       - name: Alert on lag and failures
         if: ${{ !cancelled() && github.event_name == 'schedule' }}
         continue-on-error: true # The issue is the alert. A red run would mail it every time.
