@@ -41,9 +41,10 @@ def build(url, runs):
             stream = engine.log.stream(stream_name("runs", name), RunFold())
             begun = RunState(stream.name, 1, "running", now)
             engine.main.append([Record(begun, name)].copy)
-            result = Result("", dumps({"n": number}), now, 1, wrote=tuple((k, 1) for k in keys))
-            work = [Record(Attempt(1), name)]
-            work += [Record(result, name, f"work#{step + 1}") for step in range(STEPS)]
+            result = Result("", dumps({"n": number}), now, 1)
+            saving = Result("", result.value, now, 1, wrote=tuple((key, 1) for key in keys))
+            work = [Record(Attempt(1), name), Record(saving, name, "save#1")]
+            work += [Record(result, name, f"work#{step}") for step in range(1, STEPS)]
             work += [Record(Approval(dumps("ship"), now + 86400), name, "ship#1")] * paused
             head = (1, stream.append(work.copy).hash)
             status = "paused" if paused else "finished"

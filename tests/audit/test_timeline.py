@@ -67,7 +67,7 @@ def test_a_killed_run_is_finished_by_typing_what_the_audit_says():
 
     done = report(*store)
     assert (done["run"]["status"], done["run"]["remedy"], done["waiting"]) == ("finished", "", [])
-    assert [a["outcome"] for a in done["attempts"]] == ["lost", "paused", "finished"]
+    assert [a["outcome"] for a in done["attempts"]] == ["superseded", "paused", "finished"]
     assert [(e["attempt"], e["kind"]) for e in done["timeline"]] == [
         *(
             (1, kind)

@@ -82,7 +82,7 @@ class Attempts:
                 attempt.ended_at = moment(record.header.time)
         for number, attempt in attempts.items():
             if attempt.outcome == "running" and number < max(attempts):
-                attempt.outcome = "lost"
+                attempt.outcome = "superseded"
             worked = number in self._at_work or attempt.outcome == "finished"
             if attempt.outcome == "upkeep" or not worked:
                 attempt.saved = Saved()

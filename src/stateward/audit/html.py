@@ -13,8 +13,8 @@ _STYLE = """
   --error: light-dark(#c0212b, #ff8580) }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 75rem; margin: 0 auto; padding: 1rem }
 h1 { font-size: 1.5rem } h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
-h1, h2, p, td:last-child { overflow-wrap: anywhere }
-pre { background: #8882; border-radius: 6px; padding: .75rem; overflow-x: auto }
+h1, h2, p, pre, td:last-child { overflow-wrap: anywhere }
+pre { background: #8882; border-radius: 6px; padding: .75rem; white-space: pre-wrap }
 div { overflow-x: auto }
 table { border-collapse: collapse; min-width: 100%; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .25rem .75rem .25rem 0;

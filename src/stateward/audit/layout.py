@@ -44,8 +44,8 @@ _LEVELS: dict[str, Level] = {
     "failed": "error",
     "in_doubt": "error",
     "damaged": "error",
-    **dict.fromkeys(("paused", "lost", "not_done", "held", "unconfirmed"), "warning"),
-    **dict.fromkeys(("invalid", "expired", "denied"), "warning"),
+    **dict.fromkeys(("paused", "superseded", "not_done", "held", "unconfirmed"), "warning"),
+    **dict.fromkeys(("invalid", "expired", "denied", "compensated"), "warning"),
 }
 
 
@@ -71,6 +71,9 @@ def _run(report: Report) -> Iterator[Block]:
     yield Heading(f"Run {run.id}: {run.status}" + f" ({run.reason})" * bool(run.reason), top=True)
     if run.message:
         yield Text(run.message, _level(run.status))
+    for each in report.transactions:  # Its run finishes also when all was undone.
+        if each.status and not run.message:
+            yield Text(f"Transaction {each.id}: {each.status}.", _level(each.status))
     if run.status == "running":
         yield Text("It has recorded no end: it is still at work, or it was killed.")
     if run.remedy:

@@ -107,6 +107,8 @@ class RunAudit:
 
     def _use(self, at: Entry, pin: Pin, use: str) -> Entry | None:
         """A line for the first time that the run read a version, wrote it or deleted it."""
+        if use == "read" and (pin, use) in self._uses:
+            return None
         index = self._gate.index
         with self._gate.main.lock:
             version = index.version(*pin)
