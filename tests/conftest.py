@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# A suite that was started in the background inherits SIGINT ignored, and would pass that on.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 AMBIENT = (
     "STATEWARD_",
     "STATE_ENCRYPTION",
@@ -19,6 +23,11 @@ AMBIENT = (
     "AWS_",
     "OTEL_",
     "MODEL_",
+    "TEMPORAL_",
+    "PG",
+    "REDIS_",
+    "ETCD_",
+    "LANGGRAPH_",
 )
 
 

@@ -27,7 +27,7 @@ from stateward.runs.attempt import Attempt
 from stateward.runs.fold import RunFold
 
 Progress = Callable[[str], None]
-"""Is told each stream's name as it is begun."""
+"""Is told the name of the stream at each piece of work."""
 
 _BATCH = 5000
 
@@ -52,6 +52,8 @@ def verify(engine: Engine, heads: Iterable[str] = (), progress: Progress | None 
     attached: dict[str, Attachment] = {}
 
     def note(commit: Commit) -> None:
+        if progress:
+            progress(commit.header.stream)
         for record in commit.records:
             match record.payload:
                 case RunState(stream=stream, head=head):
@@ -63,8 +65,6 @@ def verify(engine: Engine, heads: Iterable[str] = (), progress: Progress | None 
                         attached.pop(ref, None)
 
     def check(name: str) -> Head:
-        if progress:
-            progress(name)
         head = verify_stream(log, name, known.get(name, ()), note)
         while attached:
             blob = attached.popitem()[1].blob

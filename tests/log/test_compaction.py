@@ -241,3 +241,16 @@ def test_erasure_reaches_archived_history_and_can_be_killed_at_any_call():
         if not store.failed:
             break
     assert number > 40
+
+
+def test_erasure_finds_a_value_in_an_effect_that_outlived_a_redo():
+    configure("state: {compression: none}")
+    with stateward.open() as state:
+        state.memory.put("address", "1 Secret Lane", source="s")
+        with state.run("r") as run:
+            address = run.step("read", lambda: run.memory.get_state("address").value)
+            run.effect("ship", lambda idempotency_key: address)
+        cli("resolve", "r", "--redo", "read")
+        state.gc()
+        state.erase("address")
+    assert b"Secret Lane" not in on_disk(".stateward")

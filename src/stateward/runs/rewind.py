@@ -49,8 +49,10 @@ def redo(attempt: Attempt, pointer: str, by: str) -> list[Record[Any]]:
     ]
     done = {record.step for record in effects} | set(fold.intents)
     plain = tuple(step for step in (*steps, *fold.progress) if step not in done)
+    # The effects that stay may hold what the forgotten steps read, which an erasure must find.
+    touched = fold.touched() if effects else ()
     return [
-        attempt.make(Forget(f"redo from {pointer}", plain, tuple(checkpoints), by)),
+        attempt.make(Forget(f"redo from {pointer}", plain, tuple(checkpoints), by, (), touched)),
         # The person has now seen that such an effect rested on a fallen fact.
         *(
             attempt.make(

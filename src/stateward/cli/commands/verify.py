@@ -23,7 +23,7 @@ def command(engine: "Engine", heads: tuple[str, ...], as_json: bool) -> None:
     Example:
       stateward verify --head 12:9f86d081884c7d65
     """
-    with progress("Verifying stream") as tick:
+    with progress("Verifying commit") as tick:
         verified = verify(engine, heads, tick)
     if as_json:
         show_json(
