@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from stateward._engine import Engine
 from stateward.errors import StateIntegrityError, StateNotFoundError, StatewardError
+from stateward.log.backend import moved
 from stateward.log.codec import META
 from stateward.log.commit import Commit
 from stateward.log.compaction import compact, is_compact
@@ -69,6 +70,8 @@ def verify(engine: Engine, heads: Iterable[str] = (), progress: Progress | None 
         while attached:
             blob = attached.popitem()[1].blob
             if blob and log.codec.get_blob(blob) is None:
+                if log.backend.load(name, 0, 0).head > head[0]:
+                    raise moved(name)
                 raise StateIntegrityError(f"The blob {blob.name}, which {name} needs, is missing.")
         return head
 
@@ -77,7 +80,7 @@ def verify(engine: Engine, heads: Iterable[str] = (), progress: Progress | None 
         store = log.identity()
         log.prepare(writing=bool(store))  # Opens the keys, or finds that there should be some.
         head = check(MAIN)
-        if head[0] and not store:
+        if head[0] and not (store := store or log.identity()):  # It may have been made just now.
             raise StateIntegrityError(f"The stream {META} is missing from position 1.")
         others = sorted({*known, *log.streams()} - {MAIN})
         commits += head[0] + sum(check(name)[0] for name in others)

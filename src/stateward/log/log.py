@@ -80,8 +80,13 @@ class Log:
         self._load_meta()
         if writing and not self._identified:
             with self._preparing:
-                if self._meta.append(self._genesis):
-                    telemetry.logger("log").info("The store was empty. Starting a new one.")
+                try:
+                    if self._meta.append(self._genesis):
+                        telemetry.logger("log").info("The store was empty. Starting a new one.")
+                finally:
+                    with self._meta.lock:
+                        if not self._identified:
+                            self.codec.store_id = ""  # It may be another writer's id that landed.
                 self._load_meta()
 
     def identity(self) -> str:

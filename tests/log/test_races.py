@@ -1,0 +1,61 @@
+"""One handle acts in the middle of another's call. Neither may take that for damage."""
+
+import pytest
+from support.clock import FakeClock
+from support.faulty import Faulty
+
+import stateward
+from stateward import StateServiceUnavailableError, StateUnavailableError
+
+URL = "sqlite:///faulty.db"
+
+
+def test_verify_does_not_take_a_store_that_is_being_made_for_a_damaged_one():
+    store = Faulty(local=True)
+
+    def first_write(method, stream, landed):
+        if stream == "main":
+            store.heal()
+            with stateward.open(URL) as other:
+                other.memory.put("k", 1, source="s")
+
+    store.fault = first_write
+    with stateward.open(store) as state:
+        assert state.verify().head.startswith("1:")
+
+
+def test_verify_does_not_take_an_attachment_that_gc_has_just_dropped_for_a_lost_one():
+    with stateward.open(URL) as state, state.run("r") as run:
+        run.attach(b"large")
+        for _ in range(6):
+            run.step("step", int)
+    store = Faulty(local=True)
+
+    def collect(method, stream, landed):
+        if stream.startswith("blobs/"):
+            store.heal()
+            with stateward.open(URL) as other:
+                other.gc()
+
+    store.fault = collect
+    with stateward.open(store) as state:
+        with pytest.raises(StateUnavailableError, match="compacted"):
+            state.verify()
+        state.verify()
+
+
+def test_a_handle_that_failed_to_make_the_store_reads_the_one_that_another_made():
+    store = Faulty(local=True)
+
+    def refuse_writes(method, stream, landed):
+        if method == "save":
+            raise StateServiceUnavailableError("The store is down.")
+
+    store.fault = refuse_writes
+    with stateward.open(store, clock=FakeClock()) as state:
+        with pytest.raises(StateServiceUnavailableError):
+            state.memory.put("k", 1, source="s")
+        store.heal()
+        with stateward.open(URL) as other:
+            other.memory.put("k", 2, source="s")
+        assert state.memory.release_state_for_use("k").value == 2
