@@ -38,7 +38,9 @@ def thin(attempt: Attempt, keep: int) -> None:
         ended = attempt.found.state
         attempt.take_over(upkeep=True)
         # The id is refused before a step is dropped, or a replay could run that step again.
-        attempt.mark(lambda s: replace(s, thinned=s.status in ENDED and s.head == ended.head))
+        attempt.mark(
+            lambda s: replace(s, thinned=s.thinned or (s.status in ENDED and s.head == ended.head))
+        )
         if (row := attempt.row()) and row.state.thinned:
             attempt.commit(old_results)
 
