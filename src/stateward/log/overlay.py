@@ -35,7 +35,8 @@ class Overlay(Stream[F]):
     def _rebase(self) -> None:
         with self.lock, self._base.lock, self.fold.atomically():
             base = self._base.fold
-            if base.cursor() != self._folded:
+            # A base that was read only in part, in a failed backfill, has no position.
+            if base.cursor() != self._folded and (base.cursor().position or not self._folded):
                 self.fold.reset()
                 for record in base.records:
                     self.fold.apply(record)

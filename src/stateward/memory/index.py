@@ -76,6 +76,8 @@ class Index(Fold):
     def __init__(self, path: str = "") -> None:
         self.db = Database(path, _SCHEMA)
         self._rows = self.db.rows
+        self.shadowed: dict[Pin, Version] = {}
+        """In a read-only job: stored versions whose generation one of its proposals took too."""
 
     def close(self) -> None:
         self.db.close()
@@ -85,6 +87,7 @@ class Index(Fold):
     def reset(self) -> None:
         for table in (*_FOLDED, "trail"):
             self._rows(f"DELETE FROM {table}")
+        self.shadowed.clear()
         self.advance(Cursor())
         self._fell()
 
@@ -148,6 +151,9 @@ class Index(Fold):
     def _add_fact(self, record: Record[Fact]) -> None:
         fact = record.payload
         pin = (fact.key, fact.generation)
+        if not record.header.position and (stored := self.version(*pin)) and stored.position:
+            self.shadowed[pin] = stored
+            self._fell()
         self._rows(
             "REPLACE INTO versions VALUES (?, ?, '', ?, ?, ?, ?, ?, ?, ?)",
             (*pin, *_origin(record), fact.source, bool(fact.contests), msgspec.json.encode(fact)),

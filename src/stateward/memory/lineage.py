@@ -88,21 +88,23 @@ class Lineage:
     def _walk(self, start: Pin) -> Standing:
         """Depth first, with a list for a stack, since lineage can be of any depth."""
         known, stack = self._versions, [start]
-        entered: dict[Pin, Fact] = {}
+        entered: dict[Pin, list[Version]] = {}
         while stack:
             pin = stack[-1]
             if pin in known:
                 stack.pop()
-            elif fact := entered.get(pin):
-                standing = self._own(fact)
-                for parent in fact.parents:
+            elif versions := entered.get(pin):
+                standing = SOUND
+                for each in versions:
+                    standing &= self._own(each.fact) if each.fact else _gone(each)
+                for parent in _parents(versions):
                     standing &= known.get(parent) or Standing(fallen="its lineage is a circle")
                 known[pin] = standing
-            elif (version := self._index.version(*pin)) and version.fact:
-                entered[pin] = version.fact
-                stack += [parent for parent in version.fact.parents if parent not in entered]
-            elif version:
-                known[pin] = _gone(version)
+            elif version := self._index.version(*pin):
+                # Where a pin could mean a proposal or a stored version, both must stand.
+                shadowed = self._index.shadowed.get(pin)
+                entered[pin] = [version, shadowed] if shadowed else [version]
+                stack += [parent for parent in _parents(entered[pin]) if parent not in entered]
             elif not self._index.cursor().complete:
                 raise _GapError
             else:
@@ -136,6 +138,10 @@ class Lineage:
         falls = self._index.falls()
         if falls != self._falls or len(self._versions) + len(self._sources) > _MOST_REMEMBERED:
             self._falls, self._versions, self._sources = falls, {}, {}
+
+
+def _parents(versions: list[Version]) -> list[Pin]:
+    return [parent for version in versions if version.fact for parent in version.fact.parents]
 
 
 def _gone(version: Version) -> Standing:

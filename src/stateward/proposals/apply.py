@@ -263,6 +263,11 @@ class Application:
                 standing = self._gate.lineage.of_pin(pin)
                 standing.require(f"It relied on {pin[0]!r}", self._log.clock.now())
 
+    def _recheck(self, proposal: Proposal) -> None:
+        if proposal.relied:
+            self._gate.catch_up()
+            self._require_standing(proposal)
+
     def _awaits_answer(self, fold: RunFold, record: Record[Proposal]) -> bool:
         asked = fold.approvals.get(f"{record.step}/approval#1")
         if record.payload.kind not in self._rules.approve or not asked or asked.payload.answer:
@@ -278,10 +283,8 @@ class Application:
             try:
                 if proposal.kind in self._rules.approve and not self._approved(attempt, record):
                     continue
-                if proposal.relied and step not in attempt.fold.intents:
-                    self._gate.catch_up()
-                    self._require_standing(proposal)
-                result = perform(steps, step, step, self._runs.kinds(proposal.kind), proposal)
+                kind, guard = self._runs.kinds(proposal.kind), partial(self._recheck, proposal)
+                result = perform(steps, step, step, kind, proposal, guard)
                 report.effects.append(_described(record, result=result))
             except RunPausedError as pause:
                 self.report.exit_status = self.report.exit_status or pause.exit_status

@@ -50,7 +50,10 @@ class Effect:
         probe: Callable[..., Any] | None,
         idempotent: bool,
         timeout: float | None,
+        guard: Callable[[], None] | None = None,
     ) -> None:
+        """`guard` can refuse the effect just before each time that it would be performed."""
+        self._guard = guard
         self._steps = steps
         self._attempt = steps.attempt
         self._log = steps.attempt.log
@@ -94,6 +97,8 @@ class Effect:
             )
         if self._steps.reliance.given:
             self._steps.require_standing(self._steps.reliance.given, strong=True)
+        if self._guard:
+            self._guard()
         return self._perform(earlier, key, kwargs)
 
     def _require_allowed(self) -> None:

@@ -92,7 +92,14 @@ def propose(
     return Receipt(steps, step, digest)
 
 
-def perform(steps: Steps, name: str, step: str, kind: EffectKind, proposal: Proposal) -> Any:
+def perform(
+    steps: Steps,
+    name: str,
+    step: str,
+    kind: EffectKind,
+    proposal: Proposal,
+    guard: Callable[[], None] | None = None,
+) -> Any:
     call = Call(
         frame=steps.frame(),
         name=name,
@@ -104,7 +111,7 @@ def perform(steps: Steps, name: str, step: str, kind: EffectKind, proposal: Prop
         caller=Caller(step, kind.timeout),
         returns=Any,
     )
-    return Effect(steps, call, kind.probe, kind.idempotent, kind.timeout).run()
+    return Effect(steps, call, kind.probe, kind.idempotent, kind.timeout, guard).run()
 
 
 class UnknownKindError(InvalidInputError):

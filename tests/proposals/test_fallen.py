@@ -1,0 +1,84 @@
+"""What has fallen in the store stays fallen, whatever a read-only job has proposed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from support.clock import FakeClock
+from support.faulty import Faulty
+
+import stateward
+from stateward import StateServiceUnavailableError, StateSourceInvalidError
+from stateward.proposals.apply import Application
+from stateward.proposals.checks import Rules
+
+
+@dataclass
+class Nothing:
+    pass
+
+
+@pytest.mark.parametrize("fall", ["revoke", "erase"])
+def test_a_proposal_does_not_stand_in_for_a_stored_parent_of_the_same_generation(fall):
+    with stateward.open(proposals="p.jsonl") as job, stateward.open() as trusted:
+        job.memory.put("parent", "proposed", source="sound")
+        trusted.memory.put("parent", "stored", source="bad")
+        trusted.memory.put("child", "derived", source="sound", derived_from=["parent"])
+        assert job.memory.release_state_for_use("child").value == "derived"
+        trusted.memory.revoke_source("bad") if fall == "revoke" else trusted.erase("parent")
+        with pytest.raises(StateSourceInvalidError):
+            job.memory.release_state_for_use("child")
+
+
+def test_a_failed_read_of_the_history_leaves_a_job_its_revocations():
+    store = Faulty(local=True)
+    with stateward.open(store) as trusted:
+        old = trusted.memory.put("old", 1, source="sound")
+        trusted.memory.put("old", 2, source="sound")
+        trusted.memory.put("secret", 1, source="bad")
+        trusted.gc()
+        trusted.memory.revoke_source("bad")
+    with stateward.open(store, proposals="p.jsonl", clock=FakeClock()) as job:
+        job.memory.release_state_for_use("old")
+        blobs = []
+
+        def fail_after_the_snapshot(method, stream, landed):
+            blobs.extend([stream] * stream.startswith("blobs/"))
+            if blobs and stream == "main":
+                raise StateServiceUnavailableError("The store is down.")
+
+        job._engine.gate.catch_up = lambda: None
+        store.fault = fail_after_the_snapshot
+        with pytest.raises(StateServiceUnavailableError):
+            job.memory.put("new", 1, source="sound", derived_from=[old])
+        job.memory.put("other", 1, source="sound")
+        with pytest.raises(StateSourceInvalidError):
+            job.memory.get_state("secret", stateward.ReadPolicy(allow_stale=True))
+
+
+@pytest.mark.parametrize("was_done", [False, True])
+def test_an_effect_in_doubt_is_settled_but_not_tried_again_on_a_fallen_fact(was_done):
+    tries = []
+
+    def post(arguments, idempotency_key):
+        tries.append(idempotency_key)
+        raise OSError("no reply")
+
+    def apply():
+        with stateward.open() as state:
+            state.register_kind(stateward.EffectKind("post", Nothing, post, lambda: was_done))
+            rules, caller = Rules(effects=["post"]), stateward.AgentContext()
+            application = Application(state._engine.runs, rules, caller)
+            return application.apply(Path("p.jsonl").read_bytes(), "p.jsonl")
+
+    with stateward.open() as trusted:
+        trusted.memory.put("risk", "ok", source="check")
+        with stateward.open(proposals="p.jsonl") as job, job.run("r") as run:
+            run.memory.release_state_for_use("risk")
+            run.propose("post", "post", {})
+        apply()
+        trusted.memory.revoke_source("check")
+    report = apply()
+    assert len(tries) == 1
+    assert report.runs[0].status == ("finished" if was_done else "paused")
+    assert was_done or "was revoked" in report.refused[0]
