@@ -82,6 +82,9 @@ def parse_yaml(data: bytes | str, where: str, *, expand: bool = False) -> Any:
             return {key: walk(value) for key, value in node.items()}
         if isinstance(node, list):
             return [walk(item) for item in node]
+        if isinstance(node, str):
+            # Joins an escaped pair of surrogates, as JSON writes an emoji, and refuses a half.
+            node = node.encode("utf-16", "surrogatepass").decode("utf-16")
         return _expand(node, where) if expand and isinstance(node, str) else node
 
     try:
@@ -94,7 +97,7 @@ def parse_yaml(data: bytes | str, where: str, *, expand: bool = False) -> Any:
         # The library's own message quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         raise InvalidInputError(f"{where}, line {line}: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, AttributeError, KeyError) as error:
+    except (yaml.YAMLError, ValueError, AttributeError, LookupError) as error:
         raise InvalidInputError(f"{where} is not valid YAML: {error}.") from error
 
 
@@ -104,7 +107,7 @@ def convert(raw: Any, kind: type[T], where: str) -> T:
 
     try:
         return msgspec.convert(_tidy(raw, msgspec.inspect.type_info(kind)), kind, strict=False)
-    except (msgspec.ValidationError, InvalidInputError) as error:
+    except (msgspec.ValidationError, InvalidInputError, UnicodeError) as error:
         problem = str(error).replace("Object contains unknown field", "unknown key")
         raise InvalidInputError(f"{where}: {problem.replace('`$.', '`')}") from error
 
