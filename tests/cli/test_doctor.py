@@ -41,6 +41,15 @@ def test_it_names_the_line_that_a_workflow_lacks(monkeypatch, old, new, status, 
     assert fix in trouble(status=status).partition(WORKFLOW.name)[2]
 
 
+def test_it_names_the_permission_for_an_effect():
+    cli("init", "--action", ACTION)
+    CONFIG.write_text("proposals: {effects: [comment]}")
+    assert "issues: write" in trouble(status=0)
+    granted = "issues: write\n      actions: write"
+    WORKFLOW.write_text(WORKFLOW.read_text().replace("actions: write", granted))
+    assert "issues: write" not in trouble(status=0)
+
+
 def test_it_names_a_missing_or_wrong_key(monkeypatch):
     monkeypatch.setenv("STATE_ENCRYPTION_KEY", "k" * 44)
     cli("state", "save", "k", "--source", "s", input="1")

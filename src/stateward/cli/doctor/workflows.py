@@ -46,6 +46,7 @@ class _Use(Struct):
 
 
 def check(folder: Path, needs: Needs) -> Iterator[Finding]:
+    appliers = []
     for path in sorted((*folder.glob("*.yml"), *folder.glob("*.yaml"))):
         try:
             workflow = _mapping(read_yaml(path))
@@ -57,6 +58,13 @@ def check(folder: Path, needs: Needs) -> Iterator[Finding]:
             for use in uses:
                 findings += _check_use(f"{path.name}, job {use.job}", use, uses, needs)
             yield from dict.fromkeys(findings) or [Finding("ok", path.name, "Nothing is missing.")]
+            appliers += [use for use in uses if use.role in ("apply", "both")]
+    # The config lists the effects of every workflow, and does not say whose each is.
+    scopes = [_EFFECTS[kind] for kind in needs.effects if kind in _EFFECTS]
+    granted = [_access(use.permissions, scope) for use in appliers for scope in scopes]
+    if granted and "write" not in granted:
+        message = "No apply job has a permission for the effects that the config allows."
+        yield Finding("warning", "workflows", message, f"{scopes[0]}: write   # in the apply job")
 
 
 def _uses(workflow: dict[Any, Any], needs: Needs) -> Iterator[_Use]:
@@ -139,13 +147,8 @@ def _permissions(
     named = use.inputs.get("series") or use.inputs.get("run-id")
     if store.startswith("artifact:") or use.role == "both" or (use.role == "propose" and named):
         yield "problem", "actions", "read", "to find what earlier runs saved"
-    if use.role in ("apply", "both"):
-        if _continues(uses):
-            yield "warning", "actions", "write", "to dispatch a continuation"
-        # The config lists the effects of every workflow, so one scope of theirs is enough.
-        scopes = [_EFFECTS[kind] for kind in needs.effects if kind in _EFFECTS]
-        if scopes and not any(_access(use.permissions, scope) == "write" for scope in scopes):
-            yield "warning", scopes[0], "write", "if it is to perform the config's effects"
+    if use.role in ("apply", "both") and _continues(uses):
+        yield "warning", "actions", "write", "to dispatch a continuation"
 
 
 def _continues(uses: list[_Use]) -> bool:
