@@ -115,6 +115,13 @@ def test_a_server_that_ignores_a_condition_is_refused(moto, bucket):
         assert store.list("") == []
 
 
+def test_a_put_that_overlapped_another_is_no_conflict(moto):
+    store = stores.connect(moto.url(name="busy"))
+    store.save("main", 0, b"created")
+    store.save("main", 1, b"replaced")
+    assert store.load("main", 0, 9) == Page(0, 2, [b"created", b"replaced"])
+
+
 def test_a_missing_bucket_is_not_an_empty_store():
     with pytest.raises(InvalidInputError, match="NoSuchBucket"):
         stores.connect("s3://absent/x").load("main", 0, 1)

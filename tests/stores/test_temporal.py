@@ -320,7 +320,7 @@ def test_the_documented_config_works_with_the_worker_command(server, name, monke
     monkeypatch.setenv("GITHUB_REPOSITORY", f"octo/{name}")
     monkeypatch.setenv("TEMPORAL_ADDRESS", server.address)
     big = random.Random(0).randbytes(1_000_000)
-    for generation, stop, status in ((1, signal.SIGKILL, -signal.SIGKILL), (2, signal.SIGINT, 0)):
+    for generation, stop, status in ((1, signal.SIGKILL, -signal.SIGKILL), (2, signal.SIGTERM, 0)):
         with subprocess.Popen([*STATEWARD, "temporal-worker"], stderr=PIPE, text=True) as worker:
             try:
                 assert f"Serving the task queue {name}" in worker.stderr.readline()

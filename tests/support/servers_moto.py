@@ -3,9 +3,11 @@
 moto checks a PUT's condition and then writes, with no lock between, so requests take turns here.
 The bucket's name asks for the faults of other servers: one that contains `no-if-match` or
 `no-if-none-match` ignores that header, and one that contains `forbidden` refuses everything.
+Under the prefix `busy`, every other conditional PUT is answered as AWS does when two overlap.
 """
 
 import io
+import itertools
 import sys
 import threading
 
@@ -15,6 +17,7 @@ from werkzeug.wrappers import Request, Response
 
 moto = DomainDispatcherApplication(create_backend_app)
 turn = threading.Lock()
+overlaps = itertools.cycle([True, False])
 
 
 def serve(environ, start_response):
@@ -27,6 +30,9 @@ def serve(environ, start_response):
         token = environ.get("HTTP_X_AMZ_SECURITY_TOKEN")
         body = f"<Error><Code>AccessDenied</Code><Token-0>{token}</Token-0></Error>"
         return Response(body, 403)(environ, start_response)
+    if "busy/heads" in path and environ["REQUEST_METHOD"] == "PUT" and next(overlaps):
+        body = "<Error><Code>ConditionalRequestConflict</Code></Error>"
+        return Response(body, 409)(environ, start_response)
     with turn:
         return moto(environ, start_response)
 

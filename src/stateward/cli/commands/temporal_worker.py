@@ -1,4 +1,5 @@
 import os
+import signal
 
 import click
 
@@ -36,6 +37,8 @@ def command(store: str | None, config: str | None) -> None:
 
     worker = temporal.connect(url)
     where = f"the task queue {worker.settings.task_queue} of {worker.settings}"
+    # A service manager stops it so. Shutting down hands its streams to other workers at once.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         worker.serve(ready=lambda: say(f"Serving {where}. Stop with Ctrl-C."))
     except KeyboardInterrupt:
