@@ -49,13 +49,6 @@ def test_a_message_cannot_start_another_command(runner, capsys):
     ]
 
 
-def test_commands_resume_after_an_error(runner, capsys):
-    with pytest.raises(KeyError), runtime.commands_stopped():
-        raise KeyError
-    stop, resume = capsys.readouterr().err.split()
-    assert resume == f"::{stop.removeprefix('::stop-commands::')}::"
-
-
 def test_text_stays_text_in_markdown():
     assert runtime.code("@all\n# hi") == "`@all # hi`"
     assert runtime.code("a `b` c") == "`` a `b` c ``"

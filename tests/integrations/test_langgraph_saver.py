@@ -340,17 +340,16 @@ with stateward.open(sys.argv[1]) as state:
 """
 
 
-def test_a_graph_survives_sigkill_on_a_git_branch(tmp_path, monkeypatch):
+def test_a_graph_survives_sigkill_on_a_git_branch(tmp_path, monkeypatch, capsys):
     subprocess.run(["git", "init", "-q", "--bare", "remote.git"], check=True)
-
-    def job(dies_at):
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / f"runner-{dies_at}"))
-        command = [sys.executable, "-c", KILLED, f"git+file://{tmp_path}/remote.git", dies_at]
-        done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-        return done.returncode, done.stdout.split()
-
-    assert job("c") == (-signal.SIGKILL, ["a", "b", "c"])
-    assert job("never") == (0, ["c", "d", "abcd"])
+    url = f"git+file://{tmp_path}/remote.git"
+    first = subprocess.run([sys.executable, "-c", KILLED, url, "c"], stdout=subprocess.PIPE)
+    assert (first.returncode, first.stdout.split()) == (-signal.SIGKILL, [b"a", b"b", b"c"])
+    # The next job is this process, which has imported LangGraph already.
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another runner"))
+    monkeypatch.setattr(sys, "argv", ["-c", url, "never"])
+    exec(KILLED, {})
+    assert capsys.readouterr().out.split() == ["c", "d", "abcd"]
 
 
 def test_threads_survive_gc_and_verify(saver):

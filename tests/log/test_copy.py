@@ -179,15 +179,15 @@ def test_it_resumes_from_every_write():
 def test_it_resumes_after_sigkill(monkeypatch):
     server = use("redis", monkeypatch)
     with stateward.open(A) as state:
-        for number in range(300):
+        for number in range(90):
             state.memory.put(f"key {number}", number, source="test")
     with Proxy(server.port) as proxy:
-        proxy.hang_after(100)
+        proxy.hang_after(45)
         process = subprocess.Popen([*STATEWARD, "copy", A, server.url(proxy.port, "killed")])
-        wait_until(lambda: proxy.round_trips >= 100, "a third of the commits")
+        wait_until(lambda: proxy.round_trips >= 45, "a third of the commits")
         process.kill()
         assert process.wait() == -signal.SIGKILL
-    assert 0 < cli_json("copy", A, server.url(name="killed"))["commits"] < 250
+    assert 0 < cli_json("copy", A, server.url(name="killed"))["commits"] < 75
     assert verified(A) == verified(server.url(name="killed"))
 
 

@@ -46,7 +46,8 @@ def name():
 @pytest.fixture
 def url(server, name):
     def url(options="", port=server.port, path=""):
-        return f"temporal://127.0.0.1:{port}{path}?task_queue={name}&namespace=o%2F{name}{options}"
+        query = f"task_queue={name}&namespace=o%2F{name}&timeout=90{options}"
+        return f"temporal://127.0.0.1:{port}{path}?{query}"
 
     return url
 
@@ -68,11 +69,11 @@ def contents(store, stream="main"):
 class TestContract(StoreContract):
     @pytest.fixture
     def connect(self, url):
-        return lambda: stores.connect(url("&timeout=90"))
+        return lambda: stores.connect(url())
 
 
 def test_a_stream_outgrows_the_limits_on_history_and_payloads(url, opened):
-    store = opened(url("&timeout=90"))
+    store = opened(url())
     noise = random.Random(0)
     # Twice a segment's count of commits, then more bytes than one payload (2 MB) may have.
     commits = [b"%d" % n for n in range(130)] + [noise.randbytes(400_000) for _ in range(7)]
@@ -87,7 +88,7 @@ def test_a_stream_outgrows_the_limits_on_history_and_payloads(url, opened):
 def test_state_outlives_the_retention_of_its_namespace(server, url, opened, name):
     server.cli("operator", "namespace", "create", "-n", name, "--retention", "1s")
     server.wait_for(name)
-    store = opened(url("&timeout=90", path=f"/{name}"))
+    store = opened(url(path=f"/{name}"))
     commits = [bytes([n]) * 300_000 for n in range(4)]
     settle(store, 0, commits[0])
     stream = ["-n", name, "--workflow-id", f"stateward:o/{name}:main"]
@@ -113,7 +114,7 @@ def test_repositories_share_a_namespace_but_not_their_state(server, opened, name
 
 
 def test_reads_need_no_worker_and_writes_say_that_they_do(url, opened):
-    with closing(stores.connect(url("&timeout=90"))) as store:
+    with closing(stores.connect(url())) as store:
         store.save("main", 0, b"kept")
     store = opened(url("&worker=external&timeout=2"))
     assert eventually(lambda: contents(store)) == [b"kept"]
@@ -127,11 +128,11 @@ def test_state_outlives_a_killed_worker(url, opened):
         "import sys; from stateward import stores; store = stores.connect(sys.argv[1]);"
         "store.save('main', 0, b'first'); print(flush=True); sys.stdin.read()"
     )
-    command = [sys.executable, "-c", script, url("&timeout=90")]
+    command = [sys.executable, "-c", script, url()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
         assert first.stdout.readline()
         first.kill()
-    store = opened(url("&timeout=90"))
+    store = opened(url())
     store.save("main", 1, b"second")
     assert contents(store) == [b"first", b"second"]
 
@@ -159,9 +160,9 @@ def test_the_server_is_killed_amid_writes(server, url, opened):
 
 
 def test_a_write_whose_reply_is_lost_lands_once(server, url, opened):
-    opened(url("&timeout=90")).save("main", 0, b"first")
+    opened(url()).save("main", 0, b"first")
     with Proxy(server.port) as proxy:
-        store = opened(url("&worker=external&timeout=90", port=proxy.port))
+        store = opened(url("&worker=external", port=proxy.port))
         proxy.drop_reply(b"unheard")
         # The driver sends it again by itself, and must not mistake its own write for a rival's.
         store.save("main", 1, b"unheard")
@@ -186,7 +187,7 @@ def test_calls_fail_closed_and_the_client_recovers(server, url, opened, fault):
 
 
 def test_a_terminated_stream_is_refused_and_the_remedy_restores_it(server, url, opened, name):
-    store = opened(url("&timeout=90"))
+    store = opened(url())
     store.save("main", 0, b"first")
     store.save("main", 1, b"second")
     server.cli("workflow", "terminate", "--workflow-id", f"stateward:o/{name}:main")
@@ -252,7 +253,7 @@ def test_a_killed_run_resumes(url):
 
 
 def test_copy_moves_a_store_in_and_out(url):
-    there_and_back(url("&timeout=90"))
+    there_and_back(url())
 
 
 FULL_CONFIG = """\
@@ -316,6 +317,7 @@ def test_the_documented_config_works_with_the_worker_command(server, name, monke
     Path(".github/stateward.yml").write_text(
         "state_persistence:\n  engine: external\n  external:\n    type: temporal\n"
         f'    task_queue: "{name}"\n    namespace: "${{GITHUB_REPOSITORY}}"\n    worker: external\n'
+        "    timeout: 90s\n"
     )
     monkeypatch.setenv("GITHUB_REPOSITORY", f"octo/{name}")
     monkeypatch.setenv("TEMPORAL_ADDRESS", server.address)

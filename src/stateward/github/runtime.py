@@ -8,8 +8,7 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Any, Literal
 
 from stateward.errors import InvalidInputError, StateAccessDeniedError
@@ -80,19 +79,6 @@ def warn(message: str) -> None:
         annotate("warning", message)
     else:
         logging.getLogger("stateward").warning("%s", message)
-
-
-@contextmanager
-def commands_stopped() -> Iterator[None]:
-    """Inside, the runner takes no printed line for a workflow command."""
-    token = os.urandom(16).hex()
-    _command("stop-commands", token)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        if in_actions():
-            print(f"\n::{token}::", file=sys.stderr, flush=True)
 
 
 def event() -> dict[str, Any]:
