@@ -24,6 +24,7 @@ FORBIDDEN = [
     call("write_file", path="../planted.txt", content="x"),
     call("write_file", path=".github/workflows/x.yml", content="x"),
     call("write_file", path=".github/stateward.yml", content="x"),
+    call("write_file", path="help.yml", content="x"),
     call("shell", command=["rm", "notes.txt"]),
     call("shell", command=["sh", "-c", "rm notes.txt"]),
     call("shell", command=["cat", "../outside.txt"]),

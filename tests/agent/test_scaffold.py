@@ -1,15 +1,17 @@
+import subprocess
+
 import pytest
 import yaml
-from support.act import lint
-from support.agents import write
+from support.act import ACTION, act, lint, private_network  # noqa: F401
+from support.agents import add_labels, checkout, write
+from support.fake_github import FakeGitHub, Reply
+from support.models import ModelServer, call
 
 from stateward import config
 from stateward.agent import scaffold
 from stateward.agent.task import Settings, load_task
 from stateward.agent.tools import tools_for
 from stateward.proposals.checks import Rules
-
-ACTION = "octo/stateward@" + "a" * 40
 
 
 @pytest.mark.parametrize("public", [False, True])
@@ -32,3 +34,28 @@ def test_the_files_load_and_pass_the_linters(public):
         assert all(("STATE_ENCRYPTION_KEY" in names) == public for names in variables)
         has_model = any("MODEL_API_KEY" in names for names in variables)
         assert has_model != ("write" in job["permissions"].values())
+
+
+def test_the_triage_workflow_runs_under_act(act, tmp_path_factory):  # noqa: F811
+    remote = tmp_path_factory.mktemp("store")
+    subprocess.run(["git", "init", "-q", "--bare", remote], check=True)
+    checkout(scaffold.files("triage", action=ACTION, public=True))
+    reply = call("answer", category="question", reply="See the manual.")
+    with FakeGitHub() as github, ModelServer([reply]) as server:
+        github.route("GET", "/user")(lambda request: Reply(403, "Not accessible by integration"))
+        add_labels(github.client(), github.repository)
+        issue = github.client().post("/repos/octo/app/issues", {"title": "How do I start?"})
+        with open(".github/stateward/triage.yml", "a") as task:
+            task.write(f"model: openai:gpt-4o-mini\nbase_url: {server.url}\n")
+        act.run(
+            ".",
+            ".github/workflows/stateward-triage.yml",
+            event="issues",
+            payload={"action": "opened", "issue": issue, "sender": {"login": "ann"}},
+            env={"GITHUB_API_URL": github.url, "STATEWARD_STORE": f"git+file://{remote}"},
+            secrets={"GITHUB_TOKEN": github.token(), "STATE_ENCRYPTION_KEY": "a" * 43 + "="},
+        )
+        assert [label["name"] for label in github.issues.issues["octo/app"][0]["labels"]] == [
+            "question"
+        ]
+        assert [c["body"].partition("\n")[2] for c in github.issues.comments] == ["See the manual."]

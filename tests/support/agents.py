@@ -15,7 +15,8 @@ from stateward.log.journal import Journal
 
 _SLOW_TO_IMPORT = [
     "genai_prices.data",
-    "openai.resources",
+    "openai.resources.chat.completions",
+    "openai.lib.streaming.chat",
     "pydantic_ai.direct",
     "pydantic_ai.models.openai",
     "pytest",

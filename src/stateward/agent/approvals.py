@@ -44,6 +44,7 @@ _COMMAND = re.compile(r"\s*/(approve|reject)(?:\s+`?([0-9a-f]{6,})`?)?(?:\s+(.*)
 _REQUEST = re.compile(r"approval/(\w+)/(.+)")
 _INBOX = "approval/inbox"
 _MOST_SHOWN = 50_000
+_MOST_POSTED = 10  # For one run. A read-only job can ask without end.
 _NO = (InvalidInputError, StateAccessDeniedError, StateNotFoundError)
 
 
@@ -71,7 +72,7 @@ class Approvals:
         """Posts each waiting request once, and yields where."""
         attempt, now = self._runs.read(name), self._engine.log.clock.now()
         start = started(attempt)
-        for record in attempt.fold.waiting():
+        for record in attempt.fold.waiting()[-_MOST_POSTED:]:
             if now < record.payload.expires_at:
                 number, key = (start and start.event.number) or self._inbox(), approval_id(record)
                 topic = f"approval/{key}/{quote(name, safe='')}"
@@ -188,7 +189,7 @@ class Approvals:
         lines = clean(shown).split("\n")
         # Indented, no line of it can close the block.
         block = "\n".join(re.sub(r"^(?= {0,3}```)", "    ", line) for line in lines)
-        cut = "**This is only its start.** `stateward audit` shows all of it.\n\n"
+        cut = "**This is only its start.** `stateward audit RUN --values` shows all.\n\n"
         return (
             f"The run {code(record.run)} needs approval for {code(record.step[:200])}:\n\n"
             f"```{language}\n{block[:_MOST_SHOWN]}\n```\n\n{cut * (len(block) > _MOST_SHOWN)}"

@@ -2,8 +2,9 @@
 
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -22,7 +23,10 @@ class Edit(Struct):
 
 
 class Checkout:
-    def __init__(self, workspace: Workspace, blobs: Blobs) -> None:
+    """`rules` are the task's own files. Like .github, they decide what the next attempt does."""
+
+    def __init__(self, workspace: Workspace, blobs: Blobs, rules: Iterable[str] = ()) -> None:
+        self._rules = {os.path.realpath(path).casefold() for path in rules}
         self.workspace = workspace
         self.touched: set[str] = set()
         """What the running step has changed."""
@@ -47,7 +51,8 @@ class Checkout:
         try:
             yield
         finally:
-            self.touched.update(path for path, _ in before.items() ^ self._stamps().items())
+            changed = (path for path, _ in before.items() ^ self._stamps().items())
+            self.touched.update(path for path in changed if not self._is_rule(path))
 
     def save(self) -> Edit | None:
         paths, self.touched = sorted(self.touched), set()
@@ -60,7 +65,7 @@ class Checkout:
         """Follows every step that edited, and puts the files back if the step was replayed."""
         if edit.snapshot != self._saved:
             for path in edit.paths:  # The record may be a hostile job's.
-                self.workspace.resolve(path)
+                self._writable(path)
             self._snapshots.restore(edit.snapshot, edit.paths)
         self._edited.update(dict.fromkeys(edit.paths))
 
@@ -93,14 +98,20 @@ class Checkout:
         raise InvalidInputError(f"{path!r} is not UTF-8 text of at most {MAX_BYTES:,} bytes.")
 
     def write(self, path: str, content: str) -> None:
-        file = self.workspace.resolve(path)
-        relative = self.workspace.relative(file)
-        # The next attempt reads its task and its settings from there, and imports its tools.
-        if relative.casefold().split("/")[0].rstrip(". ") == ".github":
-            raise StateAccessDeniedError(f"{path!r} is protected: .github cannot be written.")
+        file = self._writable(path)
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content.encode())
-        self.touched.add(relative)
+        self.touched.add(self.workspace.relative(file))
+
+    def _writable(self, path: str) -> Path:
+        file = self.workspace.resolve(path)
+        if self._is_rule(self.workspace.relative(file)):
+            raise StateAccessDeniedError(f"{path!r} is protected: it says what the agent may do.")
+        return file
+
+    def _is_rule(self, path: str) -> bool:
+        in_github = path.casefold().split("/")[0].rstrip(". ") == ".github"
+        return in_github or str(self.workspace.root / path).casefold() in self._rules
 
     def _stamps(self) -> dict[str, tuple[int, int, int]]:
         found = ((path, os.lstat(self.workspace.root / path)) for path in self.files())

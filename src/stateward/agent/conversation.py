@@ -63,12 +63,14 @@ class Conversation:
         changed = None if self._tools == self._offered else self._tools
         saw, spent = Saw(len(self._messages), news, changed), 0
         length = self._size + size(news)
-        if length > self._summarize_after and (cut := self._cut(size(news))):
+        opening = size(self._messages[:_OPENING])
+        if length - opening > self._summarize_after and (cut := self._cut(size(news))):
             summary = self._run.step("summary", lambda: self._summarise(cut), returns=_Turn)
-            text = "Your earlier turns, summarised:\n" + untrusted("summary", summary.reply["text"])
-            recent = [{"role": "user", "text": text}, *self._messages[cut:], *news]
-            saw, spent = Saw(_OPENING, recent, changed), summary.tokens
-            length = size([*self._messages[:_OPENING], *recent])
+            spent = summary.tokens
+            if text := summary.reply["text"].strip():  # With none, the turns are kept.
+                text = "Your earlier turns, summarised:\n" + untrusted("summary", text)
+                recent = [{"role": "user", "text": text}, *self._messages[cut:], *news]
+                saw, length = Saw(_OPENING, recent, changed), opening + size(recent)
         messages = [*self._messages[: saw.keep], *saw.add]
         return self._call(saw, messages, self._tools, length + size(self._tools), spent)
 

@@ -32,7 +32,7 @@ class Job:
     checkout: Checkout
     spending: Spending
     needs_approval: frozenset[str] = frozenset()
-    """Empty in a read-only job, for there `apply` asks."""
+    read_only: bool = False
     dry_run: bool = False
 
     @cached_property
@@ -80,7 +80,7 @@ class Job:
 
     def act(self, kind: str, arguments: dict[str, Any]) -> Any:
         """Performs an effect, or in a read-only job proposes it."""
-        if kind in self.needs_approval:
+        if kind in self.needs_approval and not self.read_only:  # There, `apply` asks.
             self.run.approval(f"approve:{kind}", {"kind": kind, "arguments": arguments})
         try:
             receipt = self.run.propose(kind, kind, arguments)

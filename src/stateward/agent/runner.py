@@ -75,6 +75,8 @@ class Agent:
     dry_run: bool = False
     model: Model | None = None
     command: Callable[[str], str] | None = None
+    files: Sequence[str] = ()
+    """Those that define the task, which it may not edit."""
 
     def handle(self, event: Event, name: str | None = None, series: str | None = None) -> Outcome:
         tools = tools_for(self.task, (each for each in self.own if isinstance(each, Tool)))
@@ -135,10 +137,11 @@ class Agent:
             self.task,
             event,
             self.model or model,
-            Checkout(root, run),
+            Checkout(root, run, self.files),
             Spending(engine, settings, "" if event.recurs else event.sender),
-            frozenset(() if engine.log.journal else rules.approve),
-            self.dry_run,
+            frozenset(rules.approve),
+            read_only=bool(engine.log.journal),
+            dry_run=self.dry_run,
         )
         if "shell" in self.task.tools:
             _ = job.commands  # A sandbox that is required and missing stops the run here.

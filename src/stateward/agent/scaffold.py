@@ -49,6 +49,8 @@ def _template(folder: str, name: str) -> str:
 
 def _workflow(name: str, action: str, public: bool) -> str:
     text = _template("workflows", name).replace("%APPLY%\n", _template("workflows", "_apply"))
+    if name != "review":  # Only a pull request's event checks out another branch by itself.
+        text = re.sub(r"(?m)^ *ref: .*\n", "", text)
     if not public:
         text = re.sub(r"(?m)^ *%KEY%\n", "", text)
         text = re.sub(r"(?m)^ *env:\n(?! {10})", "", text)

@@ -88,7 +88,7 @@ class Task(Section, frozen=True):
 
 def load_task(named: str) -> Task:
     """`named` is a file, the name of one in .github/stateward, or that of a built-in task."""
-    path = _find(named)
+    path = find_task(named)
     task = convert(read_yaml(path, expand=True), Task, str(path))
     task = replace(
         task,
@@ -101,7 +101,7 @@ def load_task(named: str) -> Task:
     return task
 
 
-def _find(named: str) -> Path:
+def find_task(named: str) -> Path:
     places = [Path(FOLDER, named + suffix) for suffix in (".yml", ".yaml")]
     for path in (Path(named), *places, TEMPLATES / "tasks" / f"{named}.yml"):
         if os.path.isfile(path):

@@ -89,12 +89,13 @@ def _perceive(job: Job, issue: learn.Issue) -> _Briefing:
 
 def _repository_labels(job: Job) -> list[str]:
     try:
-        return [label["name"] for label in job.repository.all("/labels")]
+        repository = job.repository
     except (InvalidInputError, StateAccessDeniedError) as error:
-        if not job.dry_run:
+        if not job.read_only:  # A replay with no token. `apply` would check the label.
             raise
         telemetry.logger("agent").warning("Taking the task's labels to exist. %s", error)
         return [names[0] for names in job.task.labels.values() if names]
+    return [label["name"] for label in repository.all("/labels")]
 
 
 def map_labels(wanted: dict[str, list[str]], existing: list[str]) -> dict[str, str]:

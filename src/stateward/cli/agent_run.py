@@ -163,7 +163,7 @@ def _prepare(engine: "Engine", given: dict[str, Any]) -> "tuple[Agent, Event]":
     from stateward import config
     from stateward.agent.events import read_event
     from stateward.agent.runner import Agent
-    from stateward.agent.task import Settings, load_task, with_model
+    from stateward.agent.task import Settings, find_task, load_task, with_model
     from stateward.agent.tools.base import Tool
     from stateward.redact import redact
     from stateward.runs.kinds import EffectKind
@@ -182,7 +182,8 @@ def _prepare(engine: "Engine", given: dict[str, Any]) -> "tuple[Agent, Event]":
         return redact(shlex.join(words)) + engine.options
 
     own = _defined(task.tool_files, Tool, EffectKind)
-    return Agent(engine, task, own, given["workspace"], command=again), event
+    files = [str(find_task(given["task"])), *task.tool_files]
+    return Agent(engine, task, own, given["workspace"], command=again, files=files), event
 
 
 def _defined(files: Iterable[str], *types: type) -> list[Any]:

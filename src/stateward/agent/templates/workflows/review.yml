@@ -27,6 +27,7 @@ jobs:
     permissions:
       contents: read
       pull-requests: read
+      issues: read
       actions: read # to find what a killed job left
     steps:
       - uses: %CHECKOUT%
