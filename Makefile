@@ -2,13 +2,17 @@ PYTHON ?= python3
 REPO ?= .
 BIN := .venv/bin
 
+# The tests and benchmarks start Python thousands of times, and two workers share the cores.
+unexport PYTHONDONTWRITEBYTECODE
+export OPENBLAS_NUM_THREADS ?= 1
+
 .PHONY: run test lint tools bench soak
 
 run: .venv/base
 	@exec $(BIN)/stateward run examples/patrol.py --series patrol -- "$(REPO)"
 
 test: .venv/dev
-	$(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/pytest -n auto --dist loadfile $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

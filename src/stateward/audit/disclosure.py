@@ -64,12 +64,12 @@ class Exposure:
                 pins = payload.relied
             case kinds.Event("released", data) if read := parsed(data, Verdict):
                 pins = ((read.key, read.generation),)
-            case kinds.Forget(reason):
+            case kinds.Forget(reason) if reason.startswith("redo"):
+                self._redone.append(place)
+                if not self._known.issuperset(payload.steps):
+                    self._blind_until = place
+            case kinds.Forget():
                 start, pins = 0, payload.touched
-                if reason.startswith("redo"):
-                    self._redone.append(place)
-                    if not self._known.issuperset(payload.steps):
-                        self._blind_until = place
         if isinstance(payload, kinds.Result | kinds.Proposal):
             self._known.add(record.step)
         self._had += [(start, place, pin) for pin in pins]
