@@ -195,7 +195,7 @@ def test_every_example_payload_is_handled_or_skipped_with_a_reason(monkeypatch):
 def test_events_that_start_nothing(payload, why, monkeypatch):
     monkeypatch.setenv("GITHUB_REPOSITORY", "octo/app")
     write({"chat.yml": "\ufeffInstructions: Answer.\r\nevents: Issue_Comment\r\ncommand: /ask\r\n"})
-    monkeypatch.setenv("GITHUB_EVENT_PATH", str(event_file("created", issue={}, **payload)))
+    monkeypatch.setenv("GITHUB_EVENT_PATH", str(event_file("Created", issue={}, **payload)))
     assert why in cli("agent", "run", "chat.yml").stderr
 
 

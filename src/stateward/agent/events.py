@@ -122,7 +122,7 @@ def parse_event(raw: Any, name: str = "", inputs: dict[str, str] | None = None) 
     occasion = [payload.action, items, payload.label, payload.ref, payload.after, given]
     return Event(
         name=name or _name_of(payload, raw),
-        action=_text(payload.action),
+        action=_text(payload.action).strip().lower(),
         repository=_text(str((payload.repository or {}).get("full_name", ""))),
         sender=_text(sender.login),
         by_bot=sender.type == "Bot" or sender.login.endswith("[bot]"),
