@@ -6,11 +6,11 @@ from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-
-import stateward
 from support.cli import cli, cli_json
 from support.page import CONFIG, converse, furnish, order, release, serving, transact
 from support.tools import program
+
+import stateward
 
 PATIENCE = 90_000
 expect.set_options(timeout=PATIENCE)

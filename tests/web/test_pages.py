@@ -1,14 +1,20 @@
 """What the pages show and keep back, and what their forms do."""
 
+import html
+import os
 import re
+import shlex
 import sqlite3
+import subprocess
 from contextlib import closing, suppress
 
 import pytest
+from support.cli import cli, cli_json
+from support.clock import FakeClock
+from support.models import scripted_run
+from support.page import converse, furnish, order, release, transact, visiting, write_config
 
 import stateward
-from support.cli import cli, cli_json
-from support.page import converse, furnish, order, release, transact, visiting, write_config
 
 
 @pytest.fixture
@@ -45,6 +51,55 @@ def test_a_transcript_shows_each_message_once_and_a_step_all_that_it_saw(visitor
     second = visitor.get("/step", id="order-1042", step="model#2")
     assert "two parcels to Leeds" in second and "arrives Thursday" in second
     assert "No transcript" in visitor.get("/transcript", id="nightly-1")
+
+
+def test_the_agents_own_transcript_is_shown():
+    with stateward.open() as state:
+        scripted_run(state, "chore")
+    with visiting() as visitor:
+        page = visitor.get("/transcript", id="chore")
+    assert all(text in page for text in ("Do it.", "calls remember", '"seen"', "All is well."))
+
+
+def test_a_line_break_in_a_name_starts_no_command_to_copy():
+    def fail(idempotency_key):
+        raise OSError("down\n  echo error")
+
+    with stateward.open() as state, suppress(OSError), state.run("odd") as run:
+        run.effect("it's\n  echo name\n", fail)
+    with visiting() as visitor:
+        commands = re.findall("<code>(.*?)</code>", visitor.get("/run", id="odd").html, re.DOTALL)
+    assert [shlex.split(html.unescape(command)) for command in commands] == [
+        ["stateward", "resolve", "odd", "--step", "it's\n  echo name\n#1", answer]
+        for answer in ("--done", "--not-done")
+    ]
+
+
+def test_a_git_store_is_read_and_settled_and_its_outage_shows_no_value(tmp_path):
+    subprocess.run(["git", "init", "--quiet", "--bare", "remote.git"], check=True)
+    store, clock = f"git+{(tmp_path / 'remote.git').as_uri()}", FakeClock()
+    with stateward.open(store, clock=clock) as state, suppress(stateward.RunPausedError):
+        state.memory.put("plan", "by road", source="planner")
+        release(state)
+    with visiting(store=store, clock=clock) as visitor:
+        assert "by road" in visitor.get("/fact", key="plan")
+        visitor.post(visitor.get("/inbox").action("kind=approval"), answer="yes")
+        os.rename("remote.git", "away.git")
+        down = visitor.get("/fact", 503, key="plan")
+        assert down.all("div", role="alert") and "by road" not in down
+        os.rename("away.git", "remote.git")
+        assert "Nothing waits for you" in visitor.get("/inbox")
+
+
+def test_a_new_machine_sees_history_and_lineage_after_gc(monkeypatch, tmp_path):
+    furnish()
+    cli("gc")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "elsewhere"))
+    with visiting() as visitor:
+        assert "takes down 4 facts" in visitor.get("/source", id="risk_check_9", revoke=1)
+        assert "Mill Lane" in visitor.get("/inbox")
+        assert "Attempt 2" in visitor.get("/run", id="order-1042")
+        assert '"verdict": "ok"' in visitor.get("/fact", key="order:1042:risk")
 
 
 def test_a_transcript_of_an_odd_shape_still_opens():

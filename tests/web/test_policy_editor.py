@@ -2,7 +2,6 @@ import os
 from pathlib import Path
 
 import pytest
-
 from support.cli import cli, cli_json
 from support.page import CONFIG, furnish, visiting, write_config
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import httpx
 import psutil
-
 from support.cli import cli, cli_json
 from support.page import Seen, furnish, serving
 

@@ -65,6 +65,7 @@ def _furnish(app: Flask, site: Site) -> None:
         "fitted": text.fitted,
         "label": label,
         "redacted": redact,
+        "remedy_lines": text.remedy_lines,
         "shown": text.shown,
         "stamp": text.stamp,
         "tone": text.tone,

@@ -15,13 +15,15 @@ _LONGEST = 100_000
 _HIDDEN = re.compile(
     r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+# An indented line is a command. A line break inside its quotes belongs to a name, and starts none.
+_REMEDY_LINE = re.compile(r"""  ((?:'[^']*'|"[^"]*"|.)+)|(.+)""")
 _TONES = {
     name: tone
     for tone, names in {
         "good": "finished released done applied intact active allowed",
         "busy": "running applying asked undoing compensating proposed",
-        "warning": "warning paused held unconfirmed expired denied lost not_done moved timed_out "
-        "kept approval conflict",
+        "warning": "warning paused held unconfirmed expired denied superseded not_done "
+        "moved timed_out kept approval conflict",
         "error": "error failed invalid revoked in_doubt damaged stuck undo_failed",
     }.items()
     for name in names.split()
@@ -33,6 +35,11 @@ def visible(output: Any) -> Any:
     if isinstance(output, Markup) or not isinstance(output, str):
         return output
     return _HIDDEN.sub(lambda match: f"\\u{ord(match[0]):04x}", output)
+
+
+def remedy_lines(remedy: str) -> list[tuple[str, str]]:
+    """Each is a command or else a sentence."""
+    return _REMEDY_LINE.findall(remedy)
 
 
 def tone(status: str) -> str:
