@@ -1,0 +1,103 @@
+"""Each page's first screen on 10,000 runs and 100,000 facts, against the same on a tenth of that.
+
+A first screen should take under twice as long on the large store. The time is that of the real
+`stateward ui` answering over HTTP; both stores give the browser as much to draw. The last group
+has to look at every key, and is there to show what that costs.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+
+import httpx
+from bench_audit import RUNS, build, row
+
+from stateward._engine import Engine
+from stateward.log.backend import stream_name
+from stateward.log.records import Attempt, Event, Record, RunState
+from stateward.log.values import dumps
+from stateward.runs.fold import RunFold
+
+FIRST_SCREENS = {
+    "runs": "/",
+    "paused runs": "/?status=paused",
+    "a run": "/run?id=run-500",
+    "a run's transcript (empty)": "/transcript?id=run-500",
+    "facts": "/facts",
+    "a fact": "/fact?key=order:500:1",
+    "a revocation's preview": "/source?id=s500&revoke=1",
+    "transactions": "/transactions",
+    "a transaction": "/transaction?run=sync:7",
+    "inbox": "/inbox",
+    "policy": "/policy",
+}
+
+
+def add_transactions(url, number):
+    with Engine(url) as engine:
+        for id in map(str, range(number)):
+            name = f"sync:{id}"
+            outcome = {"transaction": id, "orchestrator": "octo/hub", "status": "applied"}
+            sent = {"transaction": id, "name": "lib", "source": "octo/hub", "target": "octo/lib"}
+            sent |= {"side": "sent", "kind": "request"}
+            events = Event("transfer", dumps(sent)), Event("transaction", dumps(outcome))
+            stream = engine.log.stream(stream_name("runs", name), RunFold())
+            commit = stream.append([Record(each, name) for each in (Attempt(1), *events)].copy)
+            ended = RunState(stream.name, 1, "finished", time.time(), head=(1, commit.hash))
+            engine.main.append([Record(ended, name)].copy)
+
+
+@contextmanager
+def served(store):
+    command = [sys.executable, "-m", "stateward", "ui", "--store", store]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    with subprocess.Popen(command, **pipes) as process:
+        try:
+            origin, _, token = process.stdout.readline().strip().partition("/?token=")
+            cookies = {"stateward": token}
+            with httpx.Client(
+                base_url=origin, cookies=cookies, timeout=600, trust_env=False
+            ) as client:
+                yield client
+        finally:
+            process.terminate()
+
+
+def milliseconds(clients, path, form=None, rounds=15):
+    """Takes turns between the stores, so that a busy moment falls on both."""
+    times = {client: [] for client in clients}
+    for _ in range(rounds):
+        for client in clients:
+            headers, start = {"Origin": str(client.base_url).rstrip("/")}, time.perf_counter()
+            method = "POST" if form else "GET"
+            client.request(method, path, data=form, headers=headers).raise_for_status()
+            times[client].append((time.perf_counter() - start) * 1000)
+    return [statistics.median(each) for each in times.values()]
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
+        os.environ["XDG_CACHE_HOME"] = folder
+        os.chdir(folder)
+        clients = []
+        for runs in (RUNS // 10, RUNS):
+            build(store := f"sqlite:///{runs}.db", runs)
+            add_transactions(store, runs // 20)
+            clients.append(servers.enter_context(served(store)))
+        print(f"{'':<32}{f'{RUNS // 10:,} runs':>13}{f'{RUNS:,} runs':>13}{'ratio':>8}")
+        for label, path in FIRST_SCREENS.items():
+            row(label, *milliseconds(clients, path), "ms")
+        print("\nOver every fact:")
+        row(
+            "a search that finds nothing", *milliseconds(clients, "/facts?q=absent", rounds=3), "ms"
+        )
+        draft = {"text": "policy: {rules: [{keys: 'order:7:*', readers: a}]}", "version": "-"}
+        row("a policy's preview", *milliseconds(clients, "/policy", draft, rounds=3), "ms")
+
+
+if __name__ == "__main__":
+    main()
