@@ -71,13 +71,13 @@ def parse_yaml(data: bytes | str, where: str, *, expand: bool = False) -> Any:
                     seen.add(key.value)
             return node
 
+        def construct_document(self, node: yaml.Node) -> Any:
+            _require_small(node)
+            return super().construct_document(node)
+
     Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-    budget = _MAX_NODES
 
     def walk(node: Any) -> Any:
-        nonlocal budget
-        if (budget := budget - 1) < 0:
-            raise ValueError(f"it stands for more than {_MAX_NODES:,} values")
         if isinstance(node, dict):
             return {key: walk(value) for key, value in node.items()}
         if isinstance(node, list):
@@ -99,6 +99,24 @@ def parse_yaml(data: bytes | str, where: str, *, expand: bool = False) -> Any:
         raise InvalidInputError(f"{where}, line {line}: {error.problem}.") from None
     except (yaml.YAMLError, ValueError, AttributeError, LookupError) as error:
         raise InvalidInputError(f"{where} is not valid YAML: {error}.") from error
+
+
+def _require_small(root: Any) -> None:
+    """Counts a part each time that an alias names it, and long text as many values."""
+    budget, waiting = _MAX_NODES, [root]
+    while waiting:
+        node = waiting.pop()
+        if node.id == "scalar":
+            budget -= len(node.value) // 100
+            # In base 60, as in 1:30, the cost of reading one is the square of its length.
+            if node.tag.endswith((":int", ":float")) and len(node.value) > 200:
+                raise ValueError(f"the number on line {node.start_mark.line + 1} is too long")
+        else:
+            parts = node.value if node.id == "sequence" else [n for p in node.value for n in p]
+            budget -= len(parts)
+            waiting += parts
+        if budget < 0:
+            raise ValueError(f"it stands for more than {_MAX_NODES:,} values")
 
 
 def convert(raw: Any, kind: type[T], where: str) -> T:
