@@ -28,7 +28,7 @@ bench: .venv/bench
 	@for script in benchmarks/bench_*.py; do echo "== $$script"; $(BIN)/python $$script || exit; done
 
 soak: .venv/dev
-	PYTHONPATH=tests $(BIN)/python -m simulation.soak
+	PYTHONPATH=tests $(BIN)/python -m simulation.soak $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,155 @@
+"""What a history may be. It shares no code with the engine.
+
+Every value that is written is a unique *token*, and its writer tells the model its source and the
+tokens that it was made from. The order in which commits land on `main` is the witness of
+linearizability: each call must be explained by a position between its start and its return.
+"""
+
+import gzip
+import json
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+ABSENT, WITHHELD = "absent", "withheld"
+
+
+@dataclass
+class Token:
+    key: str
+    source: str
+    parents: list
+    expires: float = math.inf
+    expected: int | None = None
+    once: tuple | None = None
+    """The step that wrote it, if no other try of that step may land too."""
+    generation: int = 0
+    landed: int = 0
+    withdrawn: float = math.inf
+    """The position at which it was erased, or its expiry recorded."""
+    refused: bool = False
+
+
+class Model:
+    def __init__(self, fail):
+        self._fail = fail
+        self.position = 0
+        self.tokens = {}
+        self.versions = defaultdict(list)
+        """For each key, its tokens by generation."""
+        self.changes = defaultdict(list)
+        """For each key, `(position, token or None)`."""
+        self.revoked = {}
+        self.erased = defaultdict(int)
+        """For each key, how many generations an acknowledged erasure took."""
+        self.results, self.checkpoints = {}, Counter()
+        self.redone, self.erasing = set(), False
+        self.performed = defaultdict(list)
+        """For each effect, the idempotency key of every time that it was done."""
+        self._steps, self._heads = Counter(), Counter()
+
+    def require(self, condition, problem):
+        if not condition:
+            self._fail(problem)
+
+    # Commits.
+
+    def watch(self, stream, data):
+        header, codec, body = data.split(b"\n", 2)
+        lines = (gzip.decompress(body) if codec.endswith(b"gzip") else body).splitlines()
+        position = json.loads(header)["position"]
+        self.require(position == self._heads[stream] + 1, f"Position reused: {stream} {position}")
+        self._heads[stream] = position
+        if stream == "main":
+            self.position = position
+            for record in map(json.loads, lines):
+                if fold := getattr(self, "_" + record["state_type"], None):
+                    fold(**record["payload"])
+
+    def _fact(self, key, generation, value, **_):
+        token = self.tokens[value]
+        self.require(not token.refused, f"Refused write landed: {value}")
+        self.require(not token.landed, f"Write landed twice: {value}")
+        self.require(generation == len(self.versions[key]) + 1, f"Generation out of turn: {value}")
+        met = token.expected in (None, self.generation(key, self.position))
+        self.require(met, f"Write landed over another generation than it required: {value}")
+        self.require(self.stands(value, self.position - 1), f"Write on a fallen fact: {value}")
+        if token.once and token.once[0] not in self.redone:
+            self._steps[token.once] += 1
+            self.require(self._steps[token.once] == 1, f"Step's write landed twice: {token.once}")
+        token.generation, token.landed = generation, self.position
+        self.versions[key].append(value)
+        self.changes[key].append((self.position, value))
+
+    def _withdrawal(self, key, generation, cause, **_):
+        if cause != "expired":
+            self.require(generation == len(self.versions[key]), f"Stale deletion of {key}")
+            self.changes[key].append((self.position, None))
+        if cause != "deleted":
+            for value in self.versions[key][
+                0 if cause == "erased" else generation - 1 : generation
+            ]:
+                self.tokens[value].withdrawn = min(self.tokens[value].withdrawn, self.position)
+
+    def _source(self, id, **_):
+        self.revoked.setdefault(id, self.position)
+
+    # The state at a position.
+
+    def current(self, key, position):
+        return next((value for at, value in reversed(self.changes[key]) if at <= position), None)
+
+    def generation(self, key, position):
+        value = self.current(key, position)
+        return self.tokens[value].generation if value else 0
+
+    def stands(self, value, position, now=-math.inf):
+        token = self.tokens[value]
+        fell = min(token.withdrawn, self.revoked.get(token.source, math.inf))
+        if fell <= position or token.expires <= now:
+            return False
+        return all(self.stands(parent, position, now) for parent in token.parents)
+
+    def answer(self, key, position, now):
+        value = self.current(key, position)
+        return ABSENT if not value else value if self.stands(value, position, now) else WITHHELD
+
+    # What callers were told. `start` is the position when the call began.
+
+    def since(self, start):
+        return range(start, self.position + 1)
+
+    def read(self, key, answer, start, times):
+        possible = {self.answer(key, at, now) for at in self.since(start) for now in times}
+        self.released([answer] if answer in self.tokens else [], start, times[0])
+        self.require(answer in possible, f"Read of {key} gave {answer}, not one of {possible}")
+
+    def released(self, values, start, now=-math.inf):
+        for value in values:
+            self.require(self.stands(value, start, now), f"Wrongly released: {value}")
+
+    def written(self, value, generation):
+        token = self.tokens[value]
+        self.require(token.generation == generation, f"Acknowledged write lost: {value}")
+
+    def refused(self, value, start, conflict, now):
+        token = self.tokens[value]
+        token.refused = True
+        self.require(not token.landed, f"Refused write landed: {value}")
+        if conflict:
+            found = {self.generation(token.key, at) for at in self.since(start)}
+            just = token.expected is not None and found != {token.expected}
+        else:
+            just = not self.stands(value, self.position, now)
+        self.require(just, f"Write refused for no reason: {value}")
+
+    def returned(self, run, step, value):
+        """Whichever attempt a step returns in, it returns the same."""
+        first = self.results.setdefault((run, step), value)
+        same = first == value or run in self.redone
+        self.require(same, f"Acknowledged result replaced: {run} {step}: {first}, then {value}")
+
+    def perform(self, effect, key, idempotent):
+        keys = self.performed[effect]
+        self.require(not keys or (idempotent and keys[0] == key), f"Effect repeated: {effect}")
+        keys.append(key)

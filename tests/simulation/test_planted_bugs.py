@@ -1,0 +1,81 @@
+"""A check that cannot fail proves nothing, so each safeguard is taken out in turn."""
+
+import re
+
+import pytest
+
+from simulation.history import simulate
+from simulation.store import Store
+from stateward.log.backend import Backend
+from stateward.log.records import Intent
+from stateward.memory import lineage
+from stateward.runs.attempt import Attempt
+from stateward.runs.effects import Effect
+
+
+def no_fencing(plant):
+    """An attempt writes without looking at the epoch."""
+
+    def commit(self, decide):
+        self.hold()
+        self.stream.append(
+            lambda: [r for r in (*self._pending, *decide()) if not self.fold.committed(r)]
+        )
+        self._pending = []
+
+    plant(Attempt, "commit", commit)
+    plant(Attempt, "_require_current_in_main", lambda self: self.main.fold.run(self.name).state)
+
+
+def no_read_back(plant):
+    """A write that lost to its own first try is taken to have lost to another."""
+    plant(Backend, "_landed", lambda *_: False)
+
+
+def intent_after_effect(plant):
+    def perform(self, earlier, key, kwargs):
+        call, attempt, started = self._call, self._attempt, self._log.clock.now()
+        frame, value = self._steps.invoke(call, kwargs)
+        attempt.commit(lambda: [attempt.make(Intent(call.digest, key, started, "", 1), call.step)])
+        return self._save(frame, self._steps.result(call, frame, value, started))
+
+    plant(Effect, "_perform", perform)
+
+
+def no_cascade(plant):
+    """A fact stands if its own source does, whatever it was derived from."""
+
+    def of_version(self, version):
+        self._forget_if_changed()
+        return self._own(version.fact) if version.fact else lineage._gone(version)
+
+    plant(lineage.Lineage, "of_version", of_version)
+
+
+def position_reuse_after_trim(plant):
+    """As with create-if-absent on a name that was deleted: a stalled writer is told it won."""
+    save = Store.save
+
+    def forgetful(self, stream, expected, data, note=None):
+        if expected >= self.floors[stream]:
+            save(self, stream, expected, data)
+
+    plant(Store, "save", forgetful)
+
+
+@pytest.mark.parametrize(
+    ("bug", "symptom"),
+    [
+        (no_fencing, "Acknowledged result replaced|Step's write landed twice"),
+        (no_read_back, "Write landed twice|Refused write landed"),
+        (intent_after_effect, "Effect repeated"),
+        (no_cascade, "Wrongly released"),
+        (position_reuse_after_trim, "Acknowledged .* lost"),
+    ],
+)
+def test_the_simulation_catches(bug, symptom, monkeypatch):
+    with monkeypatch.context() as planted:
+        bug(planted.setattr)
+        seed = next((s for s in range(500) if re.match(symptom, simulate(s).failure)), None)
+    assert seed is not None
+    assert not simulate(seed).failure
