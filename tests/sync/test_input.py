@@ -43,6 +43,7 @@ def test_a_plan_reads_the_same_however_it_was_saved():
         ("  worker:", "  api:", "'api' is repeated"),
         ("  worker:", "  my worker:", "A target's name"),
         ("commit: *bump", "command: deploy", "needs a `compensation`"),
+        ("commit: *bump", "commit: {}", "target worker: Object missing required field `message`"),
         ("commit: *bump", "branch: main", "exactly one of"),
         ("commit: *bump", "commit: {message: x}", "changes nothing"),
         ("commit: *bump", "commit: *bump\n    sha: abc123", "`sha` in full"),

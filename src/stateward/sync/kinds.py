@@ -9,7 +9,6 @@ from typing import Any
 from msgspec import Struct
 
 from stateward._engine import Engine
-from stateward.documents import convert
 from stateward.errors import (
     EffectNotDoneError,
     InvalidInputError,
@@ -20,7 +19,7 @@ from stateward.runs.kinds import EffectKind
 from stateward.sync import settings
 from stateward.sync.ledger import Ledger
 from stateward.sync.orchestrator import allowed
-from stateward.sync.plan import Plan
+from stateward.sync.plan import parse
 
 
 class ProposedPlan(Struct, forbid_unknown_fields=True):
@@ -36,7 +35,7 @@ def register(engine: Engine) -> None:
     def record_plan(arguments: ProposedPlan, *, idempotency_key: str) -> dict[str, str]:
         try:
             rules = settings.load(engine.config)
-            plan, own = allowed(convert(arguments.plan, Plan, "The plan"), rules), rules.own
+            plan, own = allowed(parse(arguments.plan, "The plan"), rules), rules.own
             settings.require_lasting(engine)
         except (InvalidInputError, StateAccessDeniedError) as error:
             raise EffectNotDoneError(str(error)) from error

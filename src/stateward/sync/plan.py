@@ -4,7 +4,7 @@
 import os
 import re
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import msgspec
 
@@ -100,8 +100,8 @@ class Plan(Section, frozen=True):
     parallel: int = 20
 
     @classmethod
-    def read(cls, path: str | os.PathLike[str]) -> Self:
-        return convert(read_yaml(path), cls, os.fspath(path))
+    def read(cls, path: str | os.PathLike[str]) -> "Plan":
+        return parse(read_yaml(path), os.fspath(path))
 
     def checked(self) -> "Plan":
         """The plan in the form in which it is stored. Raises if it cannot be carried out."""
@@ -111,7 +111,7 @@ class Plan(Section, frozen=True):
             raise InvalidInputError(f"The plan holds a value that is not JSON: {error}") from error
         if len(data) > MAX_PLAN_BYTES:
             raise InvalidInputError(f"The plan is over the limit of {MAX_PLAN_BYTES:,} bytes.")
-        plan = convert(msgspec.json.decode(data), Plan, "The plan")
+        plan = parse(msgspec.json.decode(data), "The plan")
         for mine, stored in zip(_states(self), _states(plan), strict=True):
             if dumps(mine) != dumps(stored):
                 raise InvalidInputError("`state` must be plain JSON, with text for every key.")
@@ -140,6 +140,17 @@ class Plan(Section, frozen=True):
             stages.append(list(ready))
             sorter.done(*ready)
         return stages
+
+
+def parse(raw: Any, where: str) -> Plan:
+    try:
+        return convert(raw, Plan, where)
+    except InvalidInputError:
+        # That message does not say which target is wrong.
+        targets = raw.get("targets") if isinstance(raw, dict) else None
+        for name, target in targets.items() if isinstance(targets, dict) else ():
+            convert(target, Target, f"{where}, target {name}")
+        raise
 
 
 def _states(plan: Plan) -> list[Any]:
