@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
@@ -245,7 +246,7 @@ def test_a_pull_request_that_was_cut_short_is_finished_or_cleared_away(pull, mon
 
     def cut_short():
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Broker, "client", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+            patch.setattr(Broker, "client", Mock(side_effect=KeyboardInterrupt))
             task.do()
         assert task.deed.probe("key") is None and len(branches(repository)) == 2
 
