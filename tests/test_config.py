@@ -1,8 +1,10 @@
+import sys
 from datetime import timedelta
 
 import pytest
 from support.settings import KEY, configure
 
+import stateward
 from stateward import InvalidInputError, config
 from stateward.clock import seconds, timestamp
 
@@ -114,3 +116,10 @@ def test_what_is_no_duration(spelling):
 )
 def test_times(spelling):
     assert timestamp(spelling) == 1772323200
+
+
+def test_zstd_without_its_extra_is_refused_before_any_work(monkeypatch):
+    monkeypatch.setitem(sys.modules, "zstandard", None)
+    configure("state: {compression: zstd}")
+    with pytest.raises(InvalidInputError, match=r"stateward\[zstd\]"):
+        stateward.open()

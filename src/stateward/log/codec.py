@@ -9,7 +9,7 @@ import msgspec
 from stateward.clock import Clock
 from stateward.errors import EncryptionKeyError
 from stateward.log.backend import Backend, damaged
-from stateward.log.commit import Commit, assemble, digest, frame, unframe
+from stateward.log.commit import Commit, assemble, compress, digest, frame, unframe
 from stateward.log.keys import Keyring, MasterKey, missing_key
 from stateward.log.records import FORMAT, Actor, Blob, Header, Record
 
@@ -38,6 +38,8 @@ class Codec:
         self.keyring = Keyring()
         self.sealing = False
         """True while a plain store is being sealed: the one time that both kinds are read."""
+        # A missing extra must show now, not at the first large commit: an effect's result, say.
+        compress(b"", compression)
         self._compression = compression
         self._reload_keys = reload_keys
         self._plain_below = _WORTH_COMPRESSING
