@@ -123,3 +123,9 @@ def test_zstd_without_its_extra_is_refused_before_any_work(monkeypatch):
     configure("state: {compression: zstd}")
     with pytest.raises(InvalidInputError, match=r"stateward\[zstd\]"):
         stateward.open()
+
+
+def test_a_path_in_place_of_a_url_is_told_the_url(tmp_path):
+    with pytest.raises(InvalidInputError) as refusal:
+        stateward.open(tmp_path / "state.db")
+    assert f"sqlite:///{tmp_path}/state.db" in str(refusal.value)

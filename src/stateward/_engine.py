@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 from stateward import config as settings
 from stateward import stores, telemetry
 from stateward.clock import Clock, seconds
-from stateward.errors import StatewardError
+from stateward.errors import InvalidInputError, StatewardError
 from stateward.log.log import MAIN, Log
 from stateward.log.values import check_name
 from stateward.memory.client import GovernedStateClient
@@ -40,6 +40,8 @@ class Engine:
     ) -> None:
         self.config = config if isinstance(config, settings.Config) else settings.load(config)
         store = self.config.store_url() if store is None else store
+        if isinstance(store, os.PathLike):
+            raise InvalidInputError(f"A store is named by a URL. Write 'sqlite:///{store}'.")
         self.url = store.strip() if isinstance(store, str) else ""
         namespace = self.config.namespace() if namespace is None else namespace
         if proposals is None:
