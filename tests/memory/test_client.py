@@ -260,3 +260,12 @@ def test_bad_arguments_write_nothing(memory, arguments):
     with pytest.raises(InvalidInputError):
         memory.put("k", 1, **{"source": "s", **arguments})
     assert memory.history("k") == []
+
+
+def test_use_after_close_is_not_taken_for_an_outage():
+    with stateward.open() as state:
+        state.memory.put("k", 1, source="s")
+    with pytest.raises(InvalidInputError, match="closed"):
+        state.memory.put("k", 2, source="s")
+    with pytest.raises(InvalidInputError, match="closed"):
+        state.memory.release_state_for_use("k")

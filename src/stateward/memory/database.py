@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from stateward.errors import StateServiceUnavailableError
+from stateward.errors import InvalidInputError, StateServiceUnavailableError
 from stateward.stores.sqlite import use_wal
 
 
@@ -15,6 +15,7 @@ class Database:
 
     def __init__(self, path: str, schema: str) -> None:
         self.path = path
+        self._closed = False
         try:
             self._db = _open(path, schema)
         except (sqlite3.Error, OSError) as error:
@@ -27,6 +28,10 @@ class Database:
         try:
             return self._db.execute(query, arguments).fetchall()
         except sqlite3.Error as error:
+            if self._closed:
+                raise InvalidInputError(
+                    "The store is closed. Use it inside `with stateward.open()`."
+                ) from error
             if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_CORRUPT:
                 discard(self.path)
             raise StateServiceUnavailableError(
@@ -45,6 +50,7 @@ class Database:
             raise
 
     def close(self) -> None:
+        self._closed = True
         self._db.close()
 
 
