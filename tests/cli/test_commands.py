@@ -1,5 +1,6 @@
 import json
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -169,3 +170,10 @@ def test_a_script_that_opens_the_store_itself_is_still_inside_its_run():
     for _ in range(2):
         process("run", "flow.py", "--run", "r", *store)
     assert [version["run"] for version in cli_json("state", "history", "k", *store)] == ["r"]
+
+
+def test_git_does_not_pick_up_the_default_store():
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    save("k", "1")
+    assert Path(".stateward/state.db").exists()
+    assert subprocess.check_output(["git", "status", "--porcelain"]) == b""

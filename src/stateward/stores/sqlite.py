@@ -136,7 +136,7 @@ class SqliteStore:
         return self._reader
 
     def _open_writer(self) -> sqlite3.Connection:
-        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        _make_folder(os.path.dirname(self.path))
         db = self._open(_WRITE_WAIT)
         try:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
@@ -197,3 +197,12 @@ def _read_page(db: sqlite3.Connection, stream: str, after: int, limit: int) -> P
             break
     rows.close()
     return Page(floor, head, commits)
+
+
+def _make_folder(folder: str) -> None:
+    """The default store lies in the user's work tree, where `git add -A` must not publish it."""
+    is_new = not os.path.isdir(folder)
+    os.makedirs(folder, exist_ok=True)
+    if is_new and os.path.basename(folder) == ".stateward":
+        with open(os.path.join(folder, ".gitignore"), "wb") as file:
+            file.write(b"*\n")
