@@ -177,3 +177,10 @@ def test_git_does_not_pick_up_the_default_store():
     save("k", "1")
     assert Path(".stateward/state.db").exists()
     assert subprocess.check_output(["git", "status", "--porcelain"]) == b""
+
+
+def test_a_date_in_digits_is_not_taken_for_the_newest_position():
+    save("k", "7")
+    assert cli("state", "load", "k", "--at", "1").stdout == "7\n"
+    refusal = cli("state", "load", "k", "--at", "20200301", status=2)
+    assert refusal.stdout == "" and "the last is 1" in refusal.stderr

@@ -89,6 +89,10 @@ def load(
     policy = ReadPolicy("strong", engine.gate.freshness.timeout * 1000, allow_stale=allow_stale)
     moment = int(at) if at and at.isdecimal() and len(at) < 19 else at
     state = engine.memory.get_state(key, policy, context, at=moment)
+    if isinstance(moment, int) and moment > (last := engine.main.head().position):
+        raise InvalidInputError(
+            f"--at {at} is read as a position, and the last is {last}. Write a date as 2026-03-01."
+        )
     if state is None:
         raise StateNotFoundError(f"There is no fact {key!r}" + (f" at {at}." if at else "."))
     if state.metadata.is_stale:
