@@ -184,3 +184,15 @@ def test_a_date_in_digits_is_not_taken_for_the_newest_position():
     assert cli("state", "load", "k", "--at", "1").stdout == "7\n"
     refusal = cli("state", "load", "k", "--at", "20200301", status=2)
     assert refusal.stdout == "" and "the last is 1" in refusal.stderr
+
+
+@pytest.mark.parametrize(
+    "line", ["source revoke s", "source end s", "source expire s --ttl 0", "state delete k"]
+)
+def test_a_read_only_job_is_told_that_a_withdrawal_is_only_proposed(line, monkeypatch):
+    save("k", "1")
+    monkeypatch.setenv("STATEWARD_PROPOSALS", "proposals.jsonl")
+    assert "only proposed" in cli(*line.split()).stderr
+    monkeypatch.delenv("STATEWARD_PROPOSALS")
+    cli("state", "load", "k")
+    assert "proposed" not in cli(*line.split()).stderr

@@ -26,6 +26,10 @@ def say(message: str) -> None:
     print(printable(redact(message)), file=sys.stderr, flush=True)
 
 
+def say_written(message: str, *, proposed: bool) -> None:
+    say(message + " That is only proposed, until `stateward apply`." * proposed)
+
+
 def show(text: str) -> None:
     print(printable(text))
 

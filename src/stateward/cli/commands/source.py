@@ -4,7 +4,7 @@ import click
 
 from stateward.cli.commands.state import show_findings
 from stateward.cli.options import as_json, with_caller, with_engine
-from stateward.cli.output import say, show, show_json
+from stateward.cli.output import say, say_written, show, show_json
 from stateward.clock import iso
 from stateward.errors import InvalidInputError, StateNotFoundError
 from stateward.log.values import check_name
@@ -47,7 +47,8 @@ def revoke(engine: "Engine", source: str | None, event: str | None, reason: str)
         engine.memory.revoke_source(name, reason=reason or ("deleted on GitHub" if event else ""))
         with engine.main.lock:
             unused = not engine.main.fold.under(name)
-        say(f"Revoked {name!r}." + " No fact was written under that exact name." * unused)
+        message = f"Revoked {name!r}." + " No fact was written under that exact name." * unused
+        say_written(message, proposed=bool(engine.log.journal))
     if not sources:
         say("This event takes no source away.")
 
@@ -71,7 +72,7 @@ def end(engine: "Engine", source: str, reason: str) -> None:
       stateward source end sprint-14
     """
     engine.memory.end_source(source, reason=reason)
-    say(f"Ended {source!r}.")
+    say_written(f"Ended {source!r}.", proposed=bool(engine.log.journal))
 
 
 @command.command()
@@ -87,7 +88,7 @@ def expire(engine: "Engine", source: str, ttl: str | None, at: str | None) -> No
       stateward source expire price-list --at 2027-01-01
     """
     engine.memory.expire_source(source, ttl=ttl, at=at)
-    say(f"Set the expiry of {source!r}.")
+    say_written(f"Set the expiry of {source!r}.", proposed=bool(engine.log.journal))
 
 
 @command.command("show")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stateward.cli.options import as_json, with_caller, with_engine
-from stateward.cli.output import progress, say, show, show_json, show_table
+from stateward.cli.output import progress, say, say_written, show, show_json, show_table
 from stateward.clock import iso
 from stateward.errors import InvalidInputError, StateNotFoundError
 from stateward.log.values import MAX_VALUE_BYTES, to_json
@@ -230,7 +230,7 @@ def delete(engine: "Engine", key: str, **options: Any) -> None:
       stateward state delete plan --if-generation 3
     """
     engine.memory.delete(key, **options)
-    say(f"Deleted {key!r}.")
+    say_written(f"Deleted {key!r}.", proposed=bool(engine.log.journal))
 
 
 @command.command()
