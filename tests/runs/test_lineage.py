@@ -176,3 +176,14 @@ def test_a_step_that_is_tried_again_after_a_lost_reply_writes_once():
             store.heal()
             assert run.step("count", count) == 1
         assert state.memory.release_state_for_use("count").value == 1
+
+
+def test_a_run_that_began_at_a_fallen_checkpoint_is_not_told_to_redo(memory):
+    with stateward.open() as state, state.run("first") as run:
+        run.checkpoint(run.step("recall", lambda: read(run)))
+    memory.revoke_source("check")
+    paused = pytest.raises(RunPausedError, match="began at a checkpoint")
+    with paused as pause, attempt(resume_from="run:first") as run:
+        run.restore()
+    assert pause.value.remedy.endswith("stateward resolve r --abandon")
+    cli("resolve", "r", "--abandon")

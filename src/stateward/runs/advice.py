@@ -4,6 +4,9 @@ import shlex
 
 from stateward.errors import RunPausedError
 
+SEED = "run:"
+"""Stands for a pointer where the work was another run's, which no redo of this one can reach."""
+
 
 class Advice:
     """`options` name the store, if the caller had to. `command` runs the run again."""
@@ -36,6 +39,12 @@ class Advice:
         redo = self.command("resolve", "--redo", pointer)
         how = f"To do the work again from there (finished effects are not repeated):\n  {redo}"
         return self.pause(reason, message, how)
+
+    def start_anew(self, reason: str, message: str) -> RunPausedError:
+        abandon = self.command("resolve", "--abandon")
+        remedy = f"Give it up, and start a new run without that checkpoint:\n  {abandon}"
+        message = f"The run {self.run!r} is paused: {message}"
+        return RunPausedError(message, reason=reason, remedy=remedy)
 
     def in_doubt(self, step: str, why: str) -> RunPausedError:
         done, undone = (

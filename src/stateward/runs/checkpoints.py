@@ -11,6 +11,7 @@ from stateward.errors import StateIntegrityError
 from stateward.log.delta import clone, diff, patch
 from stateward.log.records import Checkpoint, Pin
 from stateward.log.values import encode
+from stateward.runs.advice import SEED
 from stateward.runs.fold import RunFold
 from stateward.runs.steps import Steps
 
@@ -123,4 +124,6 @@ class Checkpoints:
         }
         for step, record in reversed(self._attempt.fold.results.items()) if pointers else ():
             pointers.update((pin, step) for pin in record.payload.relied if pin in pointers)
+        if seed := self._attempt.fold.checkpoints.get(0):
+            pointers.update((pin, SEED) for pin in seed.payload.relied if pin in pointers)
         return pointers

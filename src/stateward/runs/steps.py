@@ -21,7 +21,7 @@ from stateward.log.records import Fact, Pin, Record, Result
 from stateward.log.values import NULL, dumps, fingerprint, loads, rebuild
 from stateward.memory.scope import current
 from stateward.memory.writes import Change, Write
-from stateward.runs.advice import Advice
+from stateward.runs.advice import SEED, Advice
 from stateward.runs.attempt import Attempt
 from stateward.runs.calls import Caller, return_type
 from stateward.runs.frames import Frame, Reliance
@@ -207,6 +207,9 @@ class Steps:
             try:
                 gate.recheck(pin, self.reliance.edits, answers)
             except (StateSourceInvalidError, StateExpiredError) as error:
+                if pointer == SEED:
+                    what = f"it began at a checkpoint that relied on a fact now fallen. {error}"
+                    raise self.advice.start_anew("fact_fallen", what) from error
                 who = f"{pointer!r}" if pointer else "it"
                 what = f"{who} relied on a fact that has fallen. {error}"
                 if not pointer:
