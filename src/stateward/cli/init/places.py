@@ -1,6 +1,7 @@
 """Finds the repository that is being set up, and the one that Stateward came from."""
 
 import json
+import os
 import re
 import subprocess
 from importlib.metadata import distribution
@@ -46,7 +47,7 @@ def _on_github(url: str) -> str:
 
 def _git(folder: str, *arguments: str) -> str:
     try:
-        done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, text=True)
+        done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True)
     except OSError:
         return ""
-    return "" if done.returncode else done.stdout.strip()
+    return "" if done.returncode else os.fsdecode(done.stdout).strip()
