@@ -65,7 +65,9 @@ def _open(path: str, schema: str) -> sqlite3.Connection:
     if path:
         with suppress(FileExistsError):
             os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-    db = sqlite3.connect(path or ":memory:", 60, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(
+        path or ":memory:", timeout=60, isolation_level=None, check_same_thread=False
+    )
     try:
         db.executescript(
             "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; PRAGMA mmap_size = 1073741824"

@@ -118,7 +118,9 @@ class SqliteStore:
             self._reader = self._writer = None
 
     def _open(self, wait: float) -> sqlite3.Connection:
-        return sqlite3.connect(self.path, wait, isolation_level=None, check_same_thread=False)
+        return sqlite3.connect(
+            self.path, timeout=wait, isolation_level=None, check_same_thread=False
+        )
 
     def _open_reader(self) -> sqlite3.Connection | None:
         """Returns None while nothing was ever written."""

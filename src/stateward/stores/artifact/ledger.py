@@ -56,7 +56,7 @@ class Ledger:
         """SQLite's file lock works on every platform, and dies with its process."""
         with self._threads, self._translated():
             path = self._path("lock")
-            with closing(sqlite3.connect(path, _LOCK_WAIT, isolation_level=None)) as lock:
+            with closing(sqlite3.connect(path, timeout=_LOCK_WAIT, isolation_level=None)) as lock:
                 lock.execute("BEGIN IMMEDIATE")
                 yield
 

@@ -313,7 +313,7 @@ def _claim_slot(remote: Remote) -> tuple[Path, sqlite3.Connection]:
         slot = cache / "stateward" / "git" / f"{name}-{number}"
         slot.mkdir(0o700, parents=True, exist_ok=True)
         try:
-            claim = sqlite3.connect(slot / "owner", 0, check_same_thread=False)
+            claim = sqlite3.connect(slot / "owner", timeout=0, check_same_thread=False)
             claim.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
             break
         except sqlite3.Error as error:

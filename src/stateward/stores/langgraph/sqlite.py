@@ -51,7 +51,7 @@ class SqliteCheckpointer:
 
     def _open(self) -> SqliteSaver:
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        db = sqlite3.connect(self._path, _WAIT, check_same_thread=False)
+        db = sqlite3.connect(self._path, timeout=_WAIT, check_same_thread=False)
         self._saver = SqliteSaver(db, serde=SERIALIZER)
         use_wal(db)
         db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
