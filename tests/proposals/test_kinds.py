@@ -3,6 +3,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import httpx
 import pytest
 from support.fake_github import FakeGitHub, Reply
 from support.gitea import new_repository
@@ -167,6 +168,21 @@ def test_a_notification_goes_to_the_jobs_own_webhook_with_its_key(monkeypatch):
         monkeypatch.setenv("MY_TOKEN", "correct-horse")
         perform("notify", "k", text="<!channel> correct-horse")
     assert received == [("k", "&lt;!channel&gt; ***")]
+
+
+def test_a_notification_whose_reply_is_lost_is_not_sent_again(monkeypatch):
+    sent = []
+
+    def lose_the_reply(*arguments, **options):
+        sent.append(options["json"]["text"])
+        raise httpx.ReadTimeout("no reply")
+
+    monkeypatch.setenv("STATEWARD_WEBHOOK", "http://127.0.0.1:1/hook")
+    monkeypatch.setattr(httpx, "post", lose_the_reply)
+    for error in (stateward.StateServiceUnavailableError, stateward.RunPausedError):
+        with stateward.open() as state, pytest.raises(error), state.run("r") as run:
+            run.propose("tell", "notify", {"text": "Shipped"})
+    assert sent.count("Shipped") == 1
 
 
 def change(path, content="x"):

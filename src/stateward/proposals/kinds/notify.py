@@ -38,5 +38,5 @@ def _perform(notification: Notification, *, idempotency_key: str) -> dict[str, A
     return {"status": status}
 
 
-# A webhook cannot be asked what it has received. A repeat carries the same key.
-KIND = EffectKind("notify", Notification, _perform, idempotent=True, timeout=60)
+# A webhook cannot be asked what it has received. Slack ignores the key, so it is not idempotent.
+KIND = EffectKind("notify", Notification, _perform, timeout=60)
