@@ -56,6 +56,16 @@ def test_a_failed_read_of_the_history_leaves_a_job_its_revocations():
             job.memory.get_state("secret", stateward.ReadPolicy(allow_stale=True))
 
 
+def test_an_expiry_that_is_no_date_is_refused_before_it_can_trip_readers():
+    with stateward.open(proposals="p.jsonl", clock=FakeClock(1_800_000_000)) as job:
+        job.memory.put("k", 1, source="s", ttl=1)
+    data = Path("p.jsonl").read_bytes().replace(b"1800000001.0", b"-6.8e10")
+    with stateward.open() as state:
+        application = Application(state._engine.runs, Rules(), stateward.AgentContext())
+        assert "out of range" in application.apply(data, "p.jsonl").refused[0]
+        assert state.memory.list_states() == []
+
+
 @pytest.mark.parametrize("was_done", [False, True])
 def test_an_effect_in_doubt_is_settled_but_not_tried_again_on_a_fallen_fact(was_done):
     tries = []

@@ -22,7 +22,7 @@ from stateward.log.values import check_name, dumps, loads
 from stateward.memory.validators import BUILT_IN
 from stateward.redact import storable
 
-_LATEST_TIME = 2**36
+_EARLIEST_TIME, _LATEST_TIME = -(2**35), 2**36  # Every reader must be able to make a date of it.
 _TRUSTED_RUNS = "sync:"  # Their state decides what is done to other repositories.
 _ENGINE_EVENTS = ("applied", "blocked", "proposals_refused", "resolved", "transaction", "transfer")
 
@@ -171,7 +171,7 @@ def _pins(pins: Iterable[Pin]) -> None:
 
 
 def _time(*times: float | None) -> None:
-    if any(time is not None and abs(time) > _LATEST_TIME for time in times):
+    if any(time is not None and not _EARLIEST_TIME < time < _LATEST_TIME for time in times):
         raise InvalidInputError("A proposed time is out of range.")
 
 
