@@ -95,8 +95,6 @@ class SqliteStore:
         with self._writing:
             try:
                 db = self._writer or self._open_writer()
-                # Erased values must not linger in free pages or in the write-ahead log.
-                db.execute("PRAGMA secure_delete = ON")
                 with _transaction(db, "BEGIN IMMEDIATE"):
                     db.execute(
                         "INSERT INTO floors VALUES (?, ?) ON CONFLICT DO UPDATE "
@@ -106,6 +104,7 @@ class SqliteStore:
                     db.execute(
                         "DELETE FROM commits WHERE stream = ? AND position <= ?", (stream, through)
                     )
+                # Erased values must not linger in free pages or in the write-ahead log.
                 db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
             except (sqlite3.Error, OSError) as error:
                 raise self._translate(error) from error
@@ -144,6 +143,9 @@ class SqliteStore:
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
             use_wal(db)
             db.execute("PRAGMA synchronous = FULL")
+            # From the first write: an insert that splits a page would leave copies of its rows,
+            # which no later erasure finds. Only some builds of SQLite have this on by default.
+            db.execute("PRAGMA secure_delete = ON")
             db.executescript(_SCHEMA)
         except BaseException:
             db.close()
