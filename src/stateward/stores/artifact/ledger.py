@@ -116,7 +116,10 @@ class Ledger:
         with self._connection, self._translated():
             if not self._db:
                 db = sqlite3.connect(
-                    self._path("notes"), _LOCK_WAIT, isolation_level=None, check_same_thread=False
+                    self._path("notes"),
+                    timeout=_LOCK_WAIT,
+                    isolation_level=None,
+                    check_same_thread=False,
                 )
                 use_wal(db)
                 # The notes must outlive a process, but not the runner.
