@@ -30,6 +30,18 @@ def test_a_proposal_does_not_stand_in_for_a_stored_parent_of_the_same_generation
             job.memory.release_state_for_use("child")
 
 
+def test_a_proposal_does_not_fill_the_gap_that_an_erasure_left():
+    with stateward.open(proposals="p.jsonl") as job:
+        job.memory.put("parent", "proposed", source="sound")
+    with stateward.open() as trusted:
+        trusted.memory.put("parent", "first", source="sound")
+        trusted.memory.put("child", "derived", source="sound", derived_from=["parent"])
+        trusted.memory.put("parent", "second", source="sound")
+        trusted.erase("parent")
+    with stateward.open(proposals="p.jsonl") as job, pytest.raises(StateSourceInvalidError):
+        job.memory.release_state_for_use("child")
+
+
 def test_a_failed_read_of_the_history_leaves_a_job_its_revocations():
     store = Faulty(local=True)
     with stateward.open(store) as trusted:

@@ -151,9 +151,12 @@ class Index(Fold):
     def _add_fact(self, record: Record[Fact]) -> None:
         fact = record.payload
         pin = (fact.key, fact.generation)
-        if not record.header.position and (stored := self.version(*pin)) and stored.position:
-            self.shadowed[pin] = stored
-            self._fell()
+        if not record.header.position:
+            # Of an erased version, only the erasure at a later generation may be left.
+            taken = "key = ?1 AND position AND (generation = ?2 OR generation > ?2 AND fate = ?3)"
+            for stored in self._versions(f"versions v WHERE {taken} LIMIT 1", *pin, "erased"):
+                self.shadowed[pin] = stored
+                self._fell()
         self._rows(
             "REPLACE INTO versions VALUES (?, ?, '', ?, ?, ?, ?, ?, ?, ?)",
             (*pin, *_origin(record), fact.source, bool(fact.contests), msgspec.json.encode(fact)),
