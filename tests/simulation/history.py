@@ -174,18 +174,22 @@ class World(Scheduler):
             else:
                 excused = job.stopped in ("fact_fallen", "erased")
                 self.model.require(excused, f"Run is stuck: {name}, {job.stopped}")
-        self._require_erased()
-        if self.dice.random() < 0.3:
+        self._require_erased(orphans=False)
+        if self.model.erased or self.dice.random() < 0.3:
             job.state.gc()
+            self._require_erased(orphans=True)
 
     def _inspect(self, job):
         for key in KEYS:
             job.read(key)
         job.state.verify(self.heads)
 
-    def _require_erased(self):
-        streams = [*self.store.list("main"), *self.store.list("blobs/main/")]
-        stored = b"".join(data for stream in streams for data in self.store.commits[stream])
+    def _require_erased(self, orphans):
+        """A compaction that an erasure overtook can leave a blob, which the next `gc` removes."""
+        stored = b"".join(self.store.commits["main"])
+        for blob in self.store.list("blobs/main/"):
+            if orphans or b'"name":"%b"' % blob.encode() in stored:
+                stored += self.store.commits[blob][0]
         for key, count in self.model.erased.items():
             left = [value for value in self.model.versions[key][:count] if value.encode() in stored]
             self.model.require(not left, f"Erased value still stored: {left}")

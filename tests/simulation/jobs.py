@@ -184,6 +184,9 @@ class Job:
             for at, action in enumerate(script):
                 if at == len(done):
                     done.append(self._persist(run, action, f"{name}/{at}", done))
+                    if action == "attach":
+                        kept = run.fetch(done[at]) == f"{name}/{at}".encode()
+                        model.require(kept, f"Attachment lost: {name}/{at}")
                     if action == "checkpoint":
                         run.checkpoint(done)
                         model.checkpoints[name] = max(model.checkpoints[name], len(done) * durable)
@@ -208,10 +211,7 @@ class Job:
             return None
         if action in EFFECTS:
             return self._effect(run, action, label, done)
-        result = run.step(action, lambda: getattr(self, "_" + action)(run, label))
-        if action == "attach":
-            self.model.require(run.fetch(result) == label.encode(), f"Attachment lost: {label}")
-        return result
+        return run.step(action, lambda: getattr(self, "_" + action)(run, label))
 
     def _think(self, run, label):
         self.process.point()
