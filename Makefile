@@ -37,6 +37,9 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
+# pip takes minutes over these, and uv seconds. But uv does not read pip's index settings.
 .venv/dev .venv/bench: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable ".[$(@F)]" \
+		|| $(BIN)/python -m pip install --quiet --editable ".[$(@F)]"
 	@touch $@
