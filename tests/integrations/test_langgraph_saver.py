@@ -170,7 +170,7 @@ class Order(BaseModel):
         Order(parcels=[Parcel(5)]),
         AIMessage("", tool_calls=[{"name": "look", "args": {"at": 1}, "id": "c1"}]),
     ],
-    ids=ascii,
+    ids=lambda value: type(value).__name__,
 )
 def test_values_come_back_as_they_were(saver, value):
     builder = chain(says(value))
