@@ -85,6 +85,11 @@ def timestamp(moment: str | datetime, what: str = "time") -> float:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
+def to_milliseconds(seconds: float) -> float:
+    """For stored times. `round(seconds, 3)` goes through decimal digits, and is far slower."""
+    return round(seconds * 1000) / 1000
+
+
 def as_datetime(epoch_seconds: float) -> datetime:
     return datetime.fromtimestamp(epoch_seconds, UTC)
 

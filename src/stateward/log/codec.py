@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from stateward.clock import Clock
+from stateward.clock import Clock, to_milliseconds
 from stateward.errors import EncryptionKeyError
 from stateward.log.backend import Backend, damaged
 from stateward.log.commit import Commit, assemble, compress, digest, frame, unframe
@@ -94,7 +94,7 @@ class Codec:
             id=os.urandom(8).hex(),
             position=position,
             parent=parent,
-            time=round(self.clock.now(), 3),
+            time=to_milliseconds(self.clock.now()),
             actor=self.actor,
             digests=[digest(line) for line in lines],
             key="" if stream == META else self.keyring.current,

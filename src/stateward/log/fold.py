@@ -12,6 +12,9 @@ Keep = Literal["live", "history", "drop"]
 """What compaction does with a record. A cold start reads only the live ones."""
 
 
+_NOTHING = nullcontext()
+
+
 class Cursor(Struct, frozen=True):
     """How far a fold has read."""
 
@@ -45,7 +48,7 @@ class Fold:
 
     def atomically(self) -> AbstractContextManager[Any]:
         """Surrounds each batch of changes, for a fold that other processes share."""
-        return nullcontext()
+        return _NOTHING
 
     def apply(self, record: Record[Any]) -> None:
         if isinstance(record.payload, Applied):

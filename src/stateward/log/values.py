@@ -168,7 +168,7 @@ def rebuild(value: Any, declared: Any) -> Any:
 def fingerprint(arguments: Any) -> str:
     """A digest that is the same in every process. A client or a lock counts only by its type."""
     try:
-        text = json.dumps(_outline(arguments, 0))
+        text = _OUTLINES.encode(_outline(arguments, 0))
     except _UnstorableError:
         raise InvalidInputError(
             "The arguments are nested too deeply, or hold themselves."
@@ -176,6 +176,7 @@ def fingerprint(arguments: Any) -> str:
     return sha256(text.encode()).hexdigest()[:32]
 
 
+_OUTLINES = json.JSONEncoder(check_circular=False)
 _BY_TEXT = ("datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid")
 
 
@@ -189,6 +190,8 @@ def _outline(value: Any, depth: int) -> Any:
     if isinstance(value, (list, tuple)):
         return ["list", *[_outline(item, depth + 1) for item in value]]
     if isinstance(value, dict):
+        if not value:
+            return ["dict"]
         pairs = ([_outline(k, depth + 1), _outline(v, depth + 1)] for k, v in value.items())
         return ["dict", *sorted(pairs, key=lambda pair: repr(pair[0]))]
     if isinstance(value, set | frozenset):

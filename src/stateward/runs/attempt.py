@@ -7,6 +7,9 @@ A step that wrote facts commits its result to `main`, with them. From that *outb
 mirrored to the run's stream: by this attempt in passing, or by the next one when it takes over.
 """
 
+# Otherwise the inner functions' annotations would be evaluated at every step.
+from __future__ import annotations
+
 import os
 import threading
 from collections.abc import Callable, Sequence

@@ -8,8 +8,8 @@ import contextvars
 import inspect
 import threading
 import typing
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from types import FunctionType
+from collections.abc import Callable, Mapping, Sequence
+from types import CoroutineType, FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stateward.errors import InvalidInputError, StepTimeoutError
@@ -41,7 +41,7 @@ class Caller:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         value = function(*args, **kwargs)
-        if not isinstance(value, Coroutine):
+        if not isinstance(value, CoroutineType):
             return value
         if not self._loop:
             value.close()
@@ -97,6 +97,8 @@ async def in_thread(call: Callable[[], T]) -> T:
 
 
 def is_async(function: Callable[..., Any]) -> bool:
+    if type(function) is FunctionType and not function.__dict__:  # The usual case, quickly.
+        return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
     if isinstance(call := type(function).__call__, FunctionType):  # An object that can be called.
         return inspect.iscoroutinefunction(call)
     return inspect.iscoroutinefunction(function)

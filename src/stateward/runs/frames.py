@@ -48,6 +48,8 @@ class Reliance:
 
     def stamps(self) -> dict[str, Any]:
         """A file that changes while a step runs counts as edited by the run."""
+        if not self._files:
+            return {}
         return {s: _stamp(s) for s in list(islice(reversed(self._files), _MOST_WATCHED))}
 
     def edited_since(self, stamps: dict[str, Any]) -> tuple[tuple[str, str], ...]:

@@ -1,5 +1,8 @@
 """`Run`: what code holds inside `with state.run(...)`."""
 
+# Otherwise the inner functions' annotations would be evaluated at every step.
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial, wraps
@@ -43,7 +46,7 @@ class Run:
     args: list[str]
     """What followed `--` on the command line of `stateward run`."""
 
-    def __init__(self, runs: "Runs", opening: "Opening") -> None:
+    def __init__(self, runs: Runs, opening: Opening) -> None:
         self.memory = runs.memory
         self.args = list(opening.args)
         self._runs = runs

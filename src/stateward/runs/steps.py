@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stateward import telemetry
-from stateward.clock import iso
+from stateward.clock import iso, to_milliseconds
 from stateward.errors import (
     InvalidInputError,
     RunPausedError,
@@ -138,8 +138,8 @@ class Steps:
         return Result(
             call.digest,
             raw,
-            round(started, 3),
-            round(self.clock.now() - started, 3),
+            to_milliseconds(started),
+            to_milliseconds(self.clock.now() - started),
             typed=bool(models),
             relied=tuple(frame.pins),
             edits=self.reliance.edited_since(frame.stamps) if frame.stamps else (),
