@@ -1,4 +1,4 @@
-"""Installs Stateward from this checkout if it must, and hands over to `stateward.cli.action`.
+"""Installs Stateward from this checkout if it must, and hands over to `stateward.action`.
 
 Only the standard library is here yet, and perhaps too old a Python to say more than that.
 """
@@ -120,7 +120,7 @@ def main(phase):
     if sys.version_info < (3, 11):  # noqa: UP036
         fail("Stateward needs Python 3.11 or later. Add actions/setup-python before this step.")
     # The runner reads a step's output as UTF-8, also on Windows.
-    command = [interpreter(phase), "-I", "-X", "utf8", "-m", "stateward.cli.action", phase]
+    command = [interpreter(phase), "-I", "-X", "utf8", "-m", "stateward.action", phase]
     if os.name == "nt":
         signal.signal(signal.SIGINT, lambda *_: None)  # The child gets it too, and ends by itself.
         sys.exit(subprocess.call(command))

@@ -19,9 +19,9 @@ from pathlib import Path
 import workloads
 from click.testing import CliRunner
 
-from stateward._engine import Engine
 from stateward.audit import reports
 from stateward.cli import root
+from stateward.engine import Engine
 from stateward.memory.types import AgentContext
 
 RUNS = 10_000

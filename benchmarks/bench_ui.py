@@ -17,11 +17,11 @@ import httpx
 import workloads
 from bench_audit import RUNS, row
 
-from stateward._engine import Engine
+from stateward.engine import Engine
 from stateward.log.backend import stream_name
 from stateward.log.records import Attempt, Event, Record, RunState
-from stateward.log.values import dumps
 from stateward.runs.fold import RunFold
+from stateward.values import dumps
 
 FIRST_SCREENS = {
     "runs": "/",

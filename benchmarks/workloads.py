@@ -8,11 +8,11 @@ import sys
 import time
 from pathlib import Path
 
-from stateward._engine import Engine
+from stateward.engine import Engine
 from stateward.log.backend import stream_name
 from stateward.log.records import Approval, Attempt, Fact, Record, Result, RunState
-from stateward.log.values import dumps
 from stateward.runs.fold import RunFold
+from stateward.values import dumps
 
 FACTS_A_RUN, STEPS_A_RUN = 10, 3
 ONE_IN = 10

@@ -6,7 +6,7 @@ from support.settings import KEY, configure
 
 import stateward
 from stateward import InvalidInputError, config
-from stateward.clock import seconds, timestamp
+from stateward._util.clock import seconds, timestamp
 
 EXAMPLE = """\
 state_persistence:

@@ -11,7 +11,7 @@ from support.settings import KEY
 from support.tools import ROOT
 
 from stateward import config
-from stateward.documents import parse_yaml
+from stateward._util.documents import parse_yaml
 from stateward.memory import policy
 from stateward.proposals.checks import Rules
 

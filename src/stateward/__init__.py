@@ -30,8 +30,7 @@ from stateward.errors import (
 )
 
 if TYPE_CHECKING:
-    from stateward._state import State, open
-    from stateward.clock import Clock
+    from stateward._util.clock import Clock
     from stateward.memory.client import GovernedStateClient
     from stateward.memory.types import (
         AgentContext,
@@ -43,22 +42,23 @@ if TYPE_CHECKING:
     from stateward.runs.kinds import EffectKind
     from stateward.runs.managed import Managed
     from stateward.runs.run import Run
+    from stateward.state import State, open
     from stateward.stores.protocol import StateStoreClient
 
 _MODULES = {
     "AgentContext": "memory.types",
-    "Clock": "clock",
+    "Clock": "_util.clock",
     "EffectKind": "runs.kinds",
     "GovernedState": "memory.types",
     "GovernedStateClient": "memory.client",
     "Managed": "runs.managed",
     "ReadPolicy": "memory.types",
     "Run": "runs.run",
-    "State": "_state",
+    "State": "state",
     "StateMetadata": "memory.types",
     "StateStoreClient": "stores.protocol",
     "WritePolicy": "memory.types",
-    "open": "_state",
+    "open": "state",
 }
 
 __all__ = [

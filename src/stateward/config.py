@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, field
 
-from stateward.clock import seconds
+from stateward._util.clock import seconds
 from stateward.errors import InvalidInputError
 
 T = TypeVar("T")
@@ -123,7 +123,7 @@ def load(path: str | os.PathLike[str] | None = None) -> Config:
     path = path or find()
     if path is None:
         return Config()
-    from stateward.documents import read_yaml
+    from stateward._util.documents import read_yaml
 
     return parse(read_yaml(path, expand=True), os.fspath(path))
 
@@ -139,7 +139,7 @@ def parse(raw: Any, where: str) -> Config:
 
 def section(raw: Any, kind: type[T], where: str) -> T:
     """Checks part of a file against a `Section`. None stands for an empty one."""
-    from stateward.documents import convert
+    from stateward._util.documents import convert
 
     return convert({} if raw is None else raw, kind, where)
 

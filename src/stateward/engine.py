@@ -8,17 +8,18 @@ from hashlib import sha256
 from typing import TYPE_CHECKING, Self
 
 from stateward import config as settings
-from stateward import stores, telemetry
-from stateward.clock import Clock, seconds
+from stateward import stores
+from stateward._observe import telemetry
+from stateward._observe.notify import Notifier
+from stateward._util.clock import Clock, seconds
 from stateward.errors import InvalidInputError, StatewardError
 from stateward.log.log import MAIN, Log
-from stateward.log.values import check_name
 from stateward.memory.client import GovernedStateClient
 from stateward.memory.database import discard
 from stateward.memory.gate import Gate
 from stateward.memory.index import SCHEMA_VERSION, Index
-from stateward.notify import Notifier
 from stateward.stores.protocol import StateStoreClient
+from stateward.values import check_name
 
 if TYPE_CHECKING:
     from stateward.proposals.registry import Registry

@@ -5,16 +5,16 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING, Literal, Self
 
-from stateward._engine import Engine
-from stateward.clock import Clock, Duration, seconds, timestamp
+from stateward._util.clock import Clock, Duration, seconds, timestamp
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError
 from stateward.memory.client import GovernedStateClient
 from stateward.stores.protocol import StateStoreClient
 
 if TYPE_CHECKING:
-    from stateward._upkeep import Collected, Verified
     from stateward.runs.kinds import EffectKind
     from stateward.runs.run import Run
+    from stateward.upkeep import Collected, Verified
 
 
 class State:
@@ -55,21 +55,21 @@ class State:
 
     def verify(self, heads: Iterable[str] = ()) -> "Verified":
         """Checks every commit. Each of `heads`, as returned before, must still be in the chain."""
-        from stateward import _upkeep
+        from stateward import upkeep
 
-        return _upkeep.verify(self._engine, [heads] if isinstance(heads, str) else heads)
+        return upkeep.verify(self._engine, [heads] if isinstance(heads, str) else heads)
 
     def gc(self, *, older_than: Duration = 0) -> "Collected":
         """Records expiry, applies retention to runs that are at least that old, and compacts."""
-        from stateward import _upkeep
+        from stateward import upkeep
 
-        return _upkeep.gc(self._engine, seconds(older_than, "older_than"))
+        return upkeep.gc(self._engine, seconds(older_than, "older_than"))
 
     def erase(self, key: str) -> None:
         """Removes every value that the key has had, and what runs recorded after seeing one."""
-        from stateward import _upkeep
+        from stateward import upkeep
 
-        _upkeep.erase(self._engine, key)
+        upkeep.erase(self._engine, key)
 
     def close(self) -> None:
         self.__exit__(None, None, None)

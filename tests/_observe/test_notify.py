@@ -4,8 +4,8 @@ import httpx
 import pytest
 from support.webhook import Webhook
 
+from stateward._observe.notify import Notifier, post
 from stateward.errors import EffectNotDoneError
-from stateward.notify import Notifier, post
 
 
 def test_the_webhooks_address_reaches_no_log(caplog):

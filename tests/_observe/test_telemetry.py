@@ -15,12 +15,12 @@ from support.cli import cli, process
 from support.settings import configure
 
 import stateward
-from stateward import _otel
+from stateward._observe import otel
 
 JOB = """
 import contextlib
 import stateward
-from stateward import telemetry
+from stateward._observe import telemetry
 from stateward.runs.frames import annotate
 
 def think():
@@ -191,7 +191,7 @@ def test_a_collector_for_other_programs_over_grpc_is_left_alone(signal, collecto
 def test_only_the_signals_that_were_asked_for_are_sent(monkeypatch, endpoint, environment, sent):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    assert _otel._signals(_otel.Settings(endpoint=endpoint)) == sent
+    assert otel._signals(otel.Settings(endpoint=endpoint)) == sent
 
 
 def test_an_application_keeps_its_own_provider():

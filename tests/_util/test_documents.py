@@ -1,7 +1,7 @@
 import pytest
 
 from stateward import InvalidInputError, config
-from stateward.documents import parse_yaml
+from stateward._util.documents import parse_yaml
 
 
 @pytest.mark.parametrize(

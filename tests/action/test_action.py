@@ -16,7 +16,7 @@ from support.runner import Step
 from support.tools import ROOT, wait_until
 
 import stateward
-from stateward.cli.action.__main__ import main
+from stateward.action.__main__ import main
 from stateward.github.artifacts import unpack
 from stateward.stores import artifact
 

@@ -14,8 +14,8 @@ from support.sync_world import HUB, World
 import stateward
 from stateward.audit import html, layout, markdown, model
 from stateward.log.records import Event
-from stateward.log.values import dumps
 from stateward.stores.sqlite import SqliteStore
+from stateward.values import dumps
 
 TEXTS = [
     "<script>alert(1)</script><img src=x>",

@@ -20,7 +20,7 @@ EXAMPLE = ROOT / "examples/order_fulfilment"
 MORTAL = """
 import itertools, json, os, sys
 import httpcore, httpx
-import stateward._engine, stateward.cli.commands.run
+import stateward.engine, stateward.cli.commands.run
 from stateward.cli import main
 from stateward.stores.sqlite import SqliteStore
 

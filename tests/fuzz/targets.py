@@ -19,9 +19,10 @@ from simulation.store import Store
 from support.clock import FakeClock
 
 import stateward
-from stateward import StatewardError, config, documents
-from stateward._engine import Engine
-from stateward.log import archive, archive_file, commit, copy, values
+from stateward import StatewardError, config, values
+from stateward._util import documents
+from stateward.engine import Engine
+from stateward.log import archive, archive_file, commit, copy
 from stateward.memory import policy
 from stateward.proposals.apply import Application
 from stateward.proposals.checks import Rules

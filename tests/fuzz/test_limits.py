@@ -11,8 +11,9 @@ import zstandard
 from simulation.store import Store
 
 from fuzz import targets
-from stateward import StatewardError, documents
-from stateward.log import archive_file, commit, values
+from stateward import StatewardError, values
+from stateward._util import documents
+from stateward.log import archive_file, commit
 from stateward.log.journal import Journal
 from stateward.log.log import Log
 from stateward.sync import messages

@@ -5,7 +5,9 @@ from support.fake_github import FakeGitHub, Reply, SkippingClock
 from support.gitea import new_repository
 from support.tools import free_port
 
-from stateward import EffectNotDoneError, connections, notify
+from stateward import EffectNotDoneError
+from stateward._observe import notify
+from stateward._util import connections
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,

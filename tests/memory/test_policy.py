@@ -6,7 +6,7 @@ from support.webhook import Webhook
 
 import stateward
 from stateward import AgentContext, StateAccessDeniedError, StateConsistencyError
-from stateward.log.values import loads
+from stateward.values import loads
 
 ALICE, BOB = AgentContext("billing-1", "one"), AgentContext("support", "two")
 

@@ -15,9 +15,9 @@ from stateward.errors import (
     StateServiceUnavailableError,
     StatewardError,
 )
-from stateward.runs.files import Snapshots, scan
-from stateward.runs.files.chunks import Chunks
-from stateward.runs.files.manifest import Entry, write_manifest
+from stateward.shell.files import Snapshots, scan
+from stateward.shell.files.chunks import Chunks
+from stateward.shell.files.manifest import Entry, write_manifest
 
 
 class Blobs:

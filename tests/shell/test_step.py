@@ -258,7 +258,7 @@ class TestEvery:
     SCRIPT = f"[ -e work/half ] && exec cat work/half; mkdir work; echo $$ > work/half; %s; {WAIT}"
 
     def has_progress(self):
-        from stateward._engine import Engine
+        from stateward.engine import Engine
 
         with Engine() as engine:
             return engine.runs.read("r").fold.progress

@@ -17,8 +17,8 @@ from simulation.model import Model
 from simulation.scheduler import Faults, Scheduler
 from simulation.store import Connection, Store
 from stateward import State
-from stateward._engine import Engine
 from stateward.config import Config, Persistence, StateSettings
+from stateward.engine import Engine
 from stateward.log.compaction import compact
 from stateward.log.journal import Journal
 from stateward.memory import database

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.fake_github import Reply
 from support.gitea import new_repository
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,

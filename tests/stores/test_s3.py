@@ -11,7 +11,7 @@ from support.proxy import Proxy
 from support.servers import Moto, certificate_files, use
 
 from stateward import stores
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,

@@ -23,7 +23,7 @@ from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.github.client import GitHubClient
 from support import fake_github_spec as spec
 

@@ -8,7 +8,7 @@ import re
 import uuid
 from dataclasses import dataclass, field
 
-from stateward.clock import iso
+from stateward._util.clock import iso
 from support.fake_github import Reply
 
 REPO = "/repos/{owner}/{repo}"

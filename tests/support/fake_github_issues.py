@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from stateward.clock import iso
+from stateward._util.clock import iso
 from support.fake_github import Reply
 
 REPO = "/repos/{owner}/{repo}"

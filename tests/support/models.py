@@ -9,11 +9,11 @@ import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from stateward._util.documents import convert
 from stateward.agent.events import Event
 from stateward.agent.model import Completion
 from stateward.agent.runner import Agent
 from stateward.agent.task import Task
-from stateward.documents import convert
 
 
 def call(tool, raw=None, /, **arguments):

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import stateward
-from stateward._engine import Engine
+from stateward.engine import Engine
 from stateward.runs.frames import annotate
 from stateward.stores import connect
 from stateward.web.access import Access

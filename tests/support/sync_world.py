@@ -17,10 +17,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from unittest.mock import patch
 
-from stateward._engine import Engine
-from stateward._state import State
 from stateward.config import Config, Notify
+from stateward.engine import Engine
 from stateward.errors import StateConflictError, StateServiceUnavailableError, StatewardError
+from stateward.state import State
 from stateward.stores.protocol import Guarantees, Page
 from stateward.sync import Commit, Orchestrator, Plan, Receiver, Target, keys, ledger
 from stateward.sync.actions import Deed

@@ -10,11 +10,11 @@ from support.sync_world import HUB, World
 from support.webhook import Webhook
 
 from stateward import errors
-from stateward.clock import iso
+from stateward._util.clock import iso
 from stateward.log.records import Event
-from stateward.log.values import loads
 from stateward.sync import Orchestrator, Plan, Target, keys, ledger, messages
 from stateward.sync.messages import Outcome
+from stateward.values import loads
 
 
 def begin(targets=3, **options):

@@ -14,7 +14,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, RootModel, SecretStr, field_validator
 
 from stateward.errors import InvalidInputError, StateIntegrityError
-from stateward.integrations._objects import Codec
+from stateward.values.objects import Codec
 
 T = TypeVar("T")
 

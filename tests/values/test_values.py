@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stateward import InvalidInputError, StateIntegrityError
-from stateward.log.delta import diff, patch
-from stateward.log.values import check_name, dumps, encode, fingerprint, loads, rebuild, to_json
+from stateward.values import check_name, dumps, encode, fingerprint, loads, rebuild, to_json
+from stateward.values.delta import diff, patch
 
 text = st.text(st.characters(), max_size=6) | st.sampled_from(["$bytes", "$dict", "a\ud800b", "\0"])
 leaves = (

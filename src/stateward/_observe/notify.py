@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from stateward._observe.telemetry import logger
+from stateward._util.redact import redact
 from stateward.errors import EffectNotDoneError, InvalidInputError, StateServiceUnavailableError
-from stateward.redact import redact
-from stateward.telemetry import logger
 
 if TYPE_CHECKING:
     from logging import LogRecord
@@ -41,7 +41,7 @@ def post(webhook: str, event: str, text: str, *, timeout: float, key: str = "") 
 
     import httpx
 
-    from stateward.connections import http_client
+    from stateward._util.connections import http_client
 
     def discreet(record: "LogRecord") -> bool:
         return not (isinstance(record.args, tuple) and url in record.args)

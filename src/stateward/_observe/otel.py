@@ -11,9 +11,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from stateward import config, errors, telemetry
-from stateward.extras import needs
-from stateward.redact import storable
+from stateward import config, errors
+from stateward._observe import telemetry
+from stateward._util.extras import needs
+from stateward._util.redact import storable
 
 _EXPORT_SECONDS = 2
 """A collector that is down must not hold up the end of each command for long."""

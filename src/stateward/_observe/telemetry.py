@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import logging
 
-    from stateward._otel import Observer
+    from stateward._observe.otel import Observer
 
 _OFF: AbstractContextManager[Any] = nullcontext()
 _ENDPOINTS = [f"OTEL_EXPORTER_OTLP_{signal}ENDPOINT" for signal in ("", "TRACES_", "METRICS_")]
@@ -26,7 +26,7 @@ def logger(area: str) -> "logging.Logger":
 def configure(section: Any, *, sealed: bool) -> None:
     """For the whole process. With no sign that telemetry is wanted, nothing is imported."""
     if observer or section is not None or any(map(os.environ.get, _ENDPOINTS)):
-        from stateward._otel import start
+        from stateward._observe.otel import start
 
         start(section, sealed=sealed)
 

@@ -1,10 +1,10 @@
 import sys
 from importlib import import_module
 
-from stateward.cli.action.job import Job
+from stateward._util.redact import redact
+from stateward.action.job import Job
 from stateward.errors import StatewardError
 from stateward.github import runtime
-from stateward.redact import redact
 
 _MODES = {"run": "work", "apply": "apply", "gh-aw": "serve", "install": "install"}
 

@@ -4,11 +4,12 @@ import os
 import re
 from contextlib import closing
 
-from stateward.cli.action import continuation, report
-from stateward.cli.action.job import Job
+from stateward._util.documents import read_bytes
+from stateward._util.redact import redact
+from stateward.action import continuation, report
+from stateward.action.job import Job
 from stateward.cli.commands.apply import applied, changes
 from stateward.cli.output import say
-from stateward.documents import read_bytes
 from stateward.errors import InvalidInputError, RunPausedError, StatewardError
 from stateward.github import results, runtime
 from stateward.github.artifacts import Artifacts
@@ -16,7 +17,6 @@ from stateward.integrations.gh_aw.applying import is_staged
 from stateward.log.journal import MAX_BYTES
 from stateward.memory.client import default_caller
 from stateward.proposals.apply import Report
-from stateward.redact import redact
 from stateward.stores.artifact.journal import journals_of_this_run
 
 _RECENT = 300

@@ -11,20 +11,20 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct
 
-from stateward._engine import Engine
-from stateward.cli.action.job import Job
-from stateward.cli.action.report import CONTINUED
+from stateward._util.wording import count
+from stateward.action.job import Job
+from stateward.action.report import CONTINUED
 from stateward.cli.output import say
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError, StateAccessDeniedError, StateNotFoundError
 from stateward.github import runtime
 from stateward.github.client import GitHubClient
 from stateward.log.backend import stream_name
 from stateward.log.entries import Entries
 from stateward.log.records import Event, Forget, Record
-from stateward.log.values import dumps
 from stateward.memory.index import RunRow
 from stateward.stores.artifact.scope import own_file, workflow_file
-from stateward.wording import count
+from stateward.values import dumps
 
 _TRIGGER = "on: {workflow_dispatch: {inputs: {run-id: {required: false}}}}"
 

@@ -6,7 +6,7 @@ import tarfile
 from contextlib import suppress
 from pathlib import Path
 
-from stateward.cli.action.job import Job
+from stateward.action.job import Job
 from stateward.cli.output import say
 from stateward.github import cache
 

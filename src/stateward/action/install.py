@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from stateward.cli.action.job import Job
+from stateward.action.job import Job
 from stateward.errors import StatewardError
 
 

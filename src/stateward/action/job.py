@@ -10,8 +10,8 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta
 
 from stateward import config
-from stateward._engine import Engine
-from stateward.clock import seconds
+from stateward._util.clock import seconds
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError
 from stateward.github import runtime
 from stateward.stores import redact

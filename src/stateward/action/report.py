@@ -2,14 +2,14 @@
 
 import os
 
-from stateward._engine import Engine
+from stateward._util.redact import redact
+from stateward.action.job import Job
 from stateward.audit import layout, markdown, reports
-from stateward.cli.action.job import Job
+from stateward.engine import Engine
 from stateward.github import runtime
 from stateward.memory.client import default_caller
 from stateward.memory.index import RunRow
 from stateward.proposals.apply import Report
-from stateward.redact import redact
 
 CONTINUED = ("deadline", "proposed")
 """The pauses that need nothing but another job."""

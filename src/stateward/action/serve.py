@@ -8,15 +8,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from stateward.cli.action.job import Job
-from stateward.cli.action.report import announce_store
+from stateward._util.documents import read_bytes
+from stateward._util.wording import count
+from stateward.action.job import Job
+from stateward.action.report import announce_store
 from stateward.cli.output import say
-from stateward.documents import read_bytes
 from stateward.errors import InvalidInputError, StatewardError
 from stateward.github import runtime
 from stateward.integrations.gh_aw import outputs
 from stateward.log.journal import MAX_BYTES
-from stateward.wording import count
 
 # The component has this port. gh-aw's gateway calls from a container, so loopback will not do.
 _ADDRESS = ("--host", "0.0.0.0", "--port", "8765")

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from stateward._engine import Engine
-from stateward.cli.action.job import Job
+from stateward._util.redact import redact
+from stateward._util.wording import count
+from stateward.action.job import Job
 from stateward.cli.commands.apply import applied
 from stateward.cli.output import say
+from stateward.engine import Engine
 from stateward.errors import (
     EncryptionKeyError,
     InvalidInputError,
@@ -21,9 +23,7 @@ from stateward.log.fold import Fold
 from stateward.log.journal import Journal
 from stateward.log.log import MAIN
 from stateward.memory.client import default_caller
-from stateward.redact import redact
 from stateward.stores.artifact import JournalMirror
-from stateward.wording import count
 
 _POLL = 0.05
 _RETRY = 5

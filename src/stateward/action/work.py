@@ -4,12 +4,12 @@ import os
 import time
 from contextlib import nullcontext
 
-from stateward._engine import Engine
-from stateward.cli.action import hot, report, shell
-from stateward.cli.action.job import Job
-from stateward.cli.action.warm import Warm
+from stateward._util.clock import as_datetime, seconds
+from stateward.action import hot, report, shell
+from stateward.action.job import Job
+from stateward.action.warm import Warm
 from stateward.cli.output import say
-from stateward.clock import as_datetime, seconds
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError, RunPausedError
 from stateward.github import results, runtime
 from stateward.log.records import Actor

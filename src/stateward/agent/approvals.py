@@ -14,11 +14,11 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from stateward import config
-from stateward._engine import Engine
+from stateward._util.clock import iso
 from stateward.agent.events import Event
 from stateward.agent.runner import LAST_STEP, started
 from stateward.agent.text import clean
-from stateward.clock import iso
+from stateward.engine import Engine
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
@@ -28,7 +28,6 @@ from stateward.errors import (
 )
 from stateward.github.runtime import code
 from stateward.log.records import Approval, Record
-from stateward.log.values import loads, to_json
 from stateward.memory.types import AgentContext
 from stateward.proposals.apply import Application
 from stateward.proposals.checks import Rules
@@ -39,6 +38,7 @@ from stateward.proposals.kinds.repository import Repository
 from stateward.runs.approvals import approval_id
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
+from stateward.values import loads, to_json
 
 _COMMAND = re.compile(r"\s*/(approve|reject)(?:\s+`?([0-9a-f]{6,})`?)?(?:\s+(.*))?", re.I | re.S)
 _REQUEST = re.compile(r"approval/(\w+)/(.+)")

@@ -12,7 +12,7 @@ from msgspec import Struct
 from stateward.agent.guard import Workspace, names_protected
 from stateward.errors import InvalidInputError, StateAccessDeniedError
 from stateward.proposals.kinds.pull_request import MAX_BYTES
-from stateward.runs.files import Blobs, Snapshots
+from stateward.shell.files import Blobs, Snapshots
 
 
 class Edit(Struct):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stateward import telemetry
+from stateward._observe import telemetry
 from stateward.agent.model import Definition, Model
 from stateward.agent.text import as_json, shorten, tokens, untrusted
 from stateward.runs.frames import annotate

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from stateward._util.documents import parse_json, read_bytes
 from stateward.agent.task import Task
 from stateward.agent.text import as_json, clean, cleaned
-from stateward.documents import parse_json, read_bytes
 from stateward.errors import InvalidInputError
 from stateward.proposals.kinds.markdown import marker_of
 

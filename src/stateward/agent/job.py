@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from stateward._util.clock import seconds
+from stateward._util.redact import summary
 from stateward.agent.checkout import Checkout
 from stateward.agent.events import Event
 from stateward.agent.guard import Allowlist, CommandRunner
 from stateward.agent.model import Model
 from stateward.agent.spending import Spending
 from stateward.agent.task import OWN_KEYS, Task
-from stateward.clock import seconds
 from stateward.errors import (
     InvalidInputError,
     RunFencedError,
@@ -19,7 +20,6 @@ from stateward.errors import (
 )
 from stateward.memory.types import AgentContext, GovernedState
 from stateward.proposals.kinds.repository import Repository
-from stateward.redact import summary
 from stateward.runs.run import Run
 
 

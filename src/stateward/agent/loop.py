@@ -7,13 +7,13 @@ that had finished returns its recorded result.
 from collections import Counter
 from typing import Any
 
+from stateward._util.wording import count
 from stateward.agent.conversation import Conversation
 from stateward.agent.job import Job
 from stateward.agent.text import as_json
 from stateward.agent.tools.base import Tool
 from stateward.agent.tools.toolbox import Toolbox
 from stateward.runs.transcript import Message
-from stateward.wording import count
 
 # By why a reply stopped. Arguments that were cut off can still parse, and mean something else.
 _UNFINISHED = {

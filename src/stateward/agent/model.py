@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
-from stateward import telemetry
+from stateward._observe import telemetry
+from stateward._util.clock import Clock, seconds
+from stateward._util.extras import needs
+from stateward._util.redact import summary
+from stateward._util.wording import count
 from stateward.agent.task import Task
 from stateward.agent.text import as_json, clean, cleaned
-from stateward.clock import Clock, seconds
 from stateward.errors import InvalidInputError, StateServiceUnavailableError
-from stateward.extras import needs
 from stateward.log.backend import jitter
-from stateward.redact import summary
 from stateward.runs.transcript import Message
-from stateward.wording import count
 
 if TYPE_CHECKING:
     from pydantic_ai import messages as wire

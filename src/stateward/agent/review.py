@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
+from stateward._util.wording import count
 from stateward.agent import context, diffs
 from stateward.agent.job import Job
 from stateward.agent.loop import Loop
@@ -16,7 +17,6 @@ from stateward.errors import StateRefusedError
 from stateward.github.runtime import code
 from stateward.proposals.kinds.review import LineComment
 from stateward.runs.transcript import Message
-from stateward.wording import count
 
 
 class _Briefing(Struct):

@@ -13,7 +13,6 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from stateward import config
-from stateward._engine import Engine
 from stateward.agent import context
 from stateward.agent.checkout import Checkout
 from stateward.agent.events import Event, digest, parse_event, why_skipped
@@ -27,8 +26,8 @@ from stateward.agent.task import Settings, Task
 from stateward.agent.tools import tools_for
 from stateward.agent.tools.base import Tool
 from stateward.agent.triage import triage
+from stateward.engine import Engine
 from stateward.errors import ApprovalRejectedError, InvalidInputError, RunPausedError
-from stateward.log.values import loads
 from stateward.memory.types import AgentContext
 from stateward.proposals.checks import Rules
 from stateward.proposals.kinds.repository import Repository
@@ -36,6 +35,7 @@ from stateward.runs.attempt import Attempt
 from stateward.runs.kinds import EffectKind
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
+from stateward.values import loads
 
 FIRST_STEP, LAST_STEP = "event#1", "outcome#1"
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import msgspec
 
-from stateward._engine import Engine
+from stateward._util.clock import iso
 from stateward.agent.task import Settings
-from stateward.clock import iso
+from stateward.engine import Engine
 from stateward.log.backend import stream_name
 from stateward.log.entries import Entries
 from stateward.log.records import Event, Forget, Record
-from stateward.log.values import dumps
+from stateward.values import dumps
 
 
 class _Charge(msgspec.Struct):

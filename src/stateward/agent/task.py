@@ -8,10 +8,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, field
 from msgspec.structs import replace
 
+from stateward._util.clock import seconds
+from stateward._util.documents import convert, read_yaml
 from stateward.agent.guard import Allowlist
-from stateward.clock import seconds
 from stateward.config import Section
-from stateward.documents import convert, read_yaml
 from stateward.errors import InvalidInputError
 
 FOLDER = ".github/stateward"

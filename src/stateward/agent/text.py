@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from stateward.redact import redact
+from stateward._util.redact import redact
 
 # Prose has about 4 bytes to a token, and code and Chinese about 3. Budgets err on the safe side.
 _BYTES_PER_TOKEN = 3

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from stateward import telemetry
+from stateward._observe import telemetry
 from stateward.agent import context, learn
 from stateward.agent.job import Job
 from stateward.agent.loop import Loop

@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from stateward._util.clock import iso
 from stateward.audit.model import Entry, Kind, Level, ModelUse, Target, Transfer
-from stateward.clock import iso
 from stateward.log import records as kinds
 from stateward.log.notes import describe
 from stateward.log.records import Record

@@ -12,11 +12,11 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from stateward._engine import Engine
+from stateward._util.documents import parse_json, read_bytes
 from stateward.audit import reports, transactions
 from stateward.audit.model import Report, WorkflowRun
 from stateward.audit.run import summary_of
-from stateward.documents import parse_json, read_bytes
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError
 from stateward.log.records import Actor
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from stateward._util.redact import redact, secrets
+from stateward._util.wording import count
 from stateward.audit.entries import how_it_stands, label
 from stateward.audit.model import Chain, Entry, Level, Report, Saved, Transfer
-from stateward.log.values import to_json
-from stateward.redact import redact, secrets
-from stateward.wording import count
+from stateward.values import to_json
 
 _LONGEST_VALUE = 2000
 

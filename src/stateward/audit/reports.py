@@ -5,20 +5,20 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from stateward._engine import Engine
-from stateward._upkeep import Progress, verify
 from stateward.audit import transactions as sagas
 from stateward.audit.attempts import total
 from stateward.audit.entries import Filter, entry_for, moment
 from stateward.audit.model import Chain, Entry, Inbox, Report, Transaction, Waiting
 from stateward.audit.reading import Tail
 from stateward.audit.run import RunAudit, summary_of
+from stateward.engine import Engine
 from stateward.errors import StateIntegrityError
 from stateward.log import records as kinds
 from stateward.log.log import MAIN
 from stateward.memory.index import RunRow
 from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext
+from stateward.upkeep import Progress, verify
 
 EVERYTHING = Filter()
 PAGE = 50

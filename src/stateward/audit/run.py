@@ -7,18 +7,17 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import replace
 
-from stateward._engine import Engine
 from stateward.audit import model, transactions
 from stateward.audit.attempts import Attempts
 from stateward.audit.disclosure import Disclosure, Exposure
 from stateward.audit.entries import Usage, entry_for, moment, parsed
 from stateward.audit.model import Entry, FactUse, Waiting
 from stateward.audit.reading import Tail, trail
+from stateward.engine import Engine
 from stateward.errors import StateIntegrityError, StateNotFoundError
 from stateward.log import records as kinds
 from stateward.log.backend import damaged
 from stateward.log.records import Pin, Record
-from stateward.log.values import check_name, loads
 from stateward.log.verify import missing_tail
 from stateward.memory.index import RunRow
 from stateward.memory.types import AgentContext
@@ -28,6 +27,7 @@ from stateward.runs.fold import RunFold
 from stateward.runs.holders import is_dead
 from stateward.runs.retention import ENDED
 from stateward.runs.transcript import transcript
+from stateward.values import check_name, loads
 
 Line = tuple[Entry, Record[Any]]
 """An entry, and the record that holds its value if it has one."""

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 import click
 
+from stateward._util.wording import count
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import say, show, show_json, show_table
 from stateward.errors import InvalidInputError
-from stateward.wording import count
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
     from stateward.agent.learn import Issue
     from stateward.agent.learn.knowledge import Learned
+    from stateward.engine import Engine
 
 _MAX_BYTES = 256_000_000
 
@@ -106,8 +106,8 @@ def classify(engine: "Engine", file: str, labels: tuple[str, ...], as_json: bool
 
 
 def _read(file: str) -> list["Issue"]:
+    from stateward._util.documents import read_bytes
     from stateward.agent.learn import parse_issues
-    from stateward.documents import read_bytes
 
     if file != "-":
         return parse_issues(read_bytes(file, _MAX_BYTES), file)

@@ -13,9 +13,9 @@ from stateward.cli.output import say, show, show_json, show_table
 from stateward.errors import InvalidInputError, RunPausedError, StatewardError
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
     from stateward.agent.events import Event
     from stateward.agent.runner import Agent, Outcome
+    from stateward.engine import Engine
 
 _event = click.option("--event", metavar="FILE", help="A payload. Default: GITHUB_EVENT_PATH.")
 _LIMITS = {"max_steps": 1, "token_budget": 1, "max_repeats": 2}
@@ -164,11 +164,11 @@ def _prepare(engine: "Engine", given: dict[str, Any]) -> "tuple[Agent, Event]":
     from msgspec.structs import replace
 
     from stateward import config
+    from stateward._util.redact import redact
     from stateward.agent.events import read_event
     from stateward.agent.runner import Agent
     from stateward.agent.task import Settings, find_task, load_task, with_model
     from stateward.agent.tools.base import Tool
-    from stateward.redact import redact
     from stateward.runs.kinds import EffectKind
 
     settings = config.section(engine.config.agent, Settings, "agent")
@@ -204,7 +204,7 @@ def _from_environment() -> tuple[str | None, str | None]:
 
 
 def _report(outcome: "Outcome", as_json: bool, dry_run: bool) -> None:
-    from stateward.log.values import to_json
+    from stateward.values import to_json
 
     if as_json:
         return show_json(outcome)

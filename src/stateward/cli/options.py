@@ -11,7 +11,7 @@ import click
 from stateward.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 Command = Callable[..., Any]
 
@@ -38,7 +38,7 @@ def with_engine(command: Command, proposals: str | None = None) -> Command:
     @click.option("--namespace", metavar="NAME", help="A separate state in the same store.")
     @wraps(command)
     def opened(store: str | None, config: str | None, namespace: str | None, **options: Any) -> Any:
-        from stateward._engine import Engine
+        from stateward.engine import Engine
         from stateward.stores import redact
 
         store = named_store(store)

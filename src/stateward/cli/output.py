@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from stateward.redact import redact
+from stateward._util.redact import redact
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 # Control and direction characters, and the two ways in which a runner's command can begin.
 _ACTIVE = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]|(?<=##)\["
@@ -48,7 +48,7 @@ def show(text: str) -> None:
 
 
 def show_json(value: Any) -> None:
-    from stateward.log.values import to_json
+    from stateward.values import to_json
 
     show(to_json(value, indent=2))
 

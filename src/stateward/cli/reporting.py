@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from stateward._util.clock import seconds, timestamp
+from stateward._util.redact import redact
 from stateward.cli.options import Command
 from stateward.cli.output import show, show_table
-from stateward.clock import seconds, timestamp
 from stateward.errors import InvalidInputError
-from stateward.redact import redact
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
     from stateward.audit.layout import Block
+    from stateward.engine import Engine
 
 with_values = click.option(
     "--values", is_flag=True, help="Show results and actions too, as far as the gate allows."
@@ -57,7 +57,7 @@ def _moment(text: str, what: str, now: float, rest_of_day: float = 0) -> float:
 def json_of(part: object, known: list[str], indent: int | None = None) -> str:
     """`known` are the secrets to mask."""
     from stateward.audit.model import plain
-    from stateward.log.values import to_json
+    from stateward.values import to_json
 
     def masked(data: Any) -> Any:
         if isinstance(data, dict):

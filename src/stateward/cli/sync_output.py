@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 from msgspec import to_builtins
 
+from stateward._util.clock import iso
+from stateward._util.wording import count
 from stateward.cli.output import say, show, show_json, show_table
-from stateward.clock import iso
 from stateward.github import runtime
 from stateward.sync import Plan, Transaction
 from stateward.sync.courier import Letter
 from stateward.sync.messages import Outcome
 from stateward.sync.orchestrator import calls_for
 from stateward.sync.saga import Saga
-from stateward.wording import count
 
 
 def one(transaction: Transaction, as_json: bool) -> None:

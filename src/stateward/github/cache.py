@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.errors import StatewardError
 from stateward.github.results import Results, field
 from stateward.github.transport import Transport

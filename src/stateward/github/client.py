@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import httpx
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.errors import InvalidInputError, StateAccessDeniedError, StateServiceUnavailableError
 from stateward.github import runtime
 from stateward.github.transport import RateLimitedError, Transport, body_of

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.errors import StateAccessDeniedError, StateServiceUnavailableError
 from stateward.github.transport import Transport, body_of
 

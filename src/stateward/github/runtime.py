@@ -110,7 +110,7 @@ def identity_token(audience: str) -> str:
         )
     import httpx
 
-    from stateward.clock import Clock
+    from stateward._util.clock import Clock
     from stateward.github.transport import Transport, body_of
 
     with closing(Transport(Clock())) as transport:

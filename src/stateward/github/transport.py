@@ -12,8 +12,8 @@ from typing import Any
 
 import httpx
 
-from stateward.clock import Clock
-from stateward.connections import http_client
+from stateward._util.clock import Clock
+from stateward._util.connections import http_client
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,

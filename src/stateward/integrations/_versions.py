@@ -16,13 +16,14 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from stateward import values
 from stateward.errors import StateConflictError, StateIntegrityError, StateUnavailableError
-from stateward.log import delta, values
 from stateward.log.backend import stream_name
 from stateward.log.compaction import compact, overdue
 from stateward.log.entries import Entries
 from stateward.log.log import Log
 from stateward.log.records import Event, Forget, Record
+from stateward.values import delta
 
 Group = tuple[str, ...]
 

@@ -8,15 +8,15 @@ from functools import reduce
 from types import UnionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from stateward.clock import timestamp
-from stateward.extras import needs
+from stateward._util.clock import timestamp
+from stateward._util.extras import needs
 from stateward.integrations._versions import Shelves, Version, Versions
 
 with needs("agent-framework", "The Agent Framework integration"):
     import agent_framework as framework
     from agent_framework import WorkflowCheckpoint, WorkflowCheckpointException
 
-    from stateward.integrations._objects import Codec
+    from stateward.values.objects import Codec
 
 if TYPE_CHECKING:
     from stateward import State

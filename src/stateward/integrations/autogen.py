@@ -8,12 +8,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
+from stateward._util.extras import needs
 from stateward.errors import StateNotFoundError
-from stateward.extras import needs
 from stateward.integrations._facts import join_key, relevance
 from stateward.integrations._versions import Shelves, Versions
 from stateward.log.records import Record
-from stateward.log.values import to_json
+from stateward.values import to_json
 
 with needs("autogen", "The AutoGen integration"):
     from autogen_core import CancellationToken, Image
@@ -27,7 +27,7 @@ with needs("autogen", "The AutoGen integration"):
     from autogen_core.model_context import ChatCompletionContext
     from autogen_core.models import UserMessage
 
-    from stateward.integrations._objects import Codec
+    from stateward.values.objects import Codec
 
 if TYPE_CHECKING:
     from stateward import State

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from stateward.clock import Clock, to_milliseconds
+from stateward._util.clock import Clock, to_milliseconds
 from stateward.errors import EncryptionKeyError
 from stateward.log.backend import Backend, damaged
 from stateward.log.commit import Commit, assemble, compress, digest, frame, unframe

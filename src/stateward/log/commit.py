@@ -15,8 +15,8 @@ from typing import Any
 
 import msgspec
 
+from stateward._util.extras import needs
 from stateward.errors import InvalidInputError, StateIntegrityError
-from stateward.extras import needs
 from stateward.log.keys import seal, unseal
 from stateward.log.records import FORMAT, Header, Record, decode_record
 

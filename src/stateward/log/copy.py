@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.errors import StateConflictError, StateNotFoundError, StateUnavailableError
 from stateward.log.archive import PAGE
 from stateward.log.backend import Backend, CompactedError, damaged, moved

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.errors import InvalidInputError, StateIntegrityError, StateServiceUnavailableError
 from stateward.log import keys
 from stateward.log.records import FORMAT, Actor, Header, Record, decode_record

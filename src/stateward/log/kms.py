@@ -4,13 +4,13 @@ import re
 import threading
 from typing import Any
 
+from stateward._util.extras import needs
 from stateward.errors import (
     EncryptionKeyError,
     InvalidInputError,
     StateServiceUnavailableError,
     StatewardError,
 )
-from stateward.extras import needs
 from stateward.stores import aws
 
 with needs("kms", "An AWS KMS key"):

@@ -5,8 +5,9 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from stateward import telemetry
-from stateward.clock import Clock
+from stateward._observe import telemetry
+from stateward._observe.notify import Notifier
+from stateward._util.clock import Clock
 from stateward.errors import InvalidInputError, StateAccessDeniedError, StateIntegrityError
 from stateward.log.backend import Backend
 from stateward.log.codec import META, Codec, unsealed
@@ -14,7 +15,6 @@ from stateward.log.fold import Base, Recorder
 from stateward.log.keys import Keyring, master_key
 from stateward.log.records import Actor, Genesis, Keys, Record
 from stateward.log.stream import F, Stream
-from stateward.notify import Notifier
 from stateward.stores.protocol import StateStoreClient
 
 if TYPE_CHECKING:

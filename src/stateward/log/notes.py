@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from stateward._util.wording import count
 from stateward.log import records as kinds
 from stateward.log.commit import Commit
 from stateward.log.records import Record
 from stateward.stores.protocol import Note
-from stateward.wording import count
 
 _MOST_LINES = 50
 

@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 from msgspec import Raw, Struct, field
 
-from stateward.log.values import NULL
+from stateward.values import NULL
 
 FORMAT = 1
 

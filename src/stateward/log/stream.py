@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-from stateward import telemetry
+from stateward._observe import telemetry
 from stateward.errors import (
     StateConflictError,
     StateIntegrityError,

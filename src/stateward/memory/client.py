@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from stateward import telemetry
-from stateward.clock import Duration, seconds, timestamp
+from stateward._observe import telemetry
+from stateward._util.clock import Duration, seconds, timestamp
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
@@ -17,7 +17,6 @@ from stateward.errors import (
     StateSourceInvalidError,
 )
 from stateward.log.records import Fact, Pin, Record, Source, Withdrawal
-from stateward.log.values import check_name, dumps
 from stateward.memory.gate import Gate, event
 from stateward.memory.reads import Read, audit_refusal, governed
 from stateward.memory.scope import scope_of
@@ -32,6 +31,7 @@ from stateward.memory.types import (
 )
 from stateward.memory.validators import Validator
 from stateward.memory.writes import Batch, Change
+from stateward.values import check_name, dumps
 
 Moment = datetime | str
 

@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Struct
 
 from stateward.errors import StateNotFoundError, StateRefusedError
-from stateward.log.values import to_json
 from stateward.memory.types import Finding
+from stateward.values import to_json
 
 
 class Comparison(Struct):

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from stateward._util.threads import within
 from stateward.errors import StateServiceUnavailableError
 from stateward.log.log import Log
 from stateward.log.stream import Stream
 from stateward.memory.index import Index
-from stateward.threads import within
 
 T = TypeVar("T")
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import msgspec
 
-from stateward.clock import iso, seconds
+from stateward._util.clock import iso, seconds
+from stateward._util.redact import summary
+from stateward._util.threads import within
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
@@ -22,7 +24,6 @@ from stateward.errors import (
 from stateward.log.log import Log
 from stateward.log.records import Event, Fact, Pin, Record
 from stateward.log.stream import Stream
-from stateward.log.values import dumps
 from stateward.memory import policy as policies
 from stateward.memory.freshness import Freshness
 from stateward.memory.index import Index, Version
@@ -30,8 +31,7 @@ from stateward.memory.lineage import Lineage, Standing
 from stateward.memory.policy import Policy, Rule
 from stateward.memory.types import AgentContext
 from stateward.memory.validators import BUILT_IN, Validator
-from stateward.redact import summary
-from stateward.threads import within
+from stateward.values import dumps
 
 Answers = dict[str, str | None]
 """What live sources have said, so that each is asked once for a whole list."""

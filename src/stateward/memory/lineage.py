@@ -8,7 +8,7 @@ import math
 
 from msgspec import Struct
 
-from stateward.clock import iso
+from stateward._util.clock import iso
 from stateward.errors import StateExpiredError, StateRefusedError, StateSourceInvalidError
 from stateward.log.records import Fact, Pin
 from stateward.log.stream import Stream

@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta
 
-from stateward.clock import seconds
+from stateward._util.clock import seconds
+from stateward._util.extras import needs
 from stateward.config import Section, section
 from stateward.errors import InvalidInputError, StateAccessDeniedError
-from stateward.extras import needs
 from stateward.log.records import Fact
-from stateward.log.values import pack
 from stateward.memory.types import AgentContext, Consistency
+from stateward.values import pack
 
 Count = Annotated[int, Meta(ge=0)]
 

@@ -6,8 +6,8 @@ from datetime import datetime
 
 from msgspec import UNSET
 
-from stateward import telemetry
-from stateward.clock import as_datetime, seconds
+from stateward._observe import telemetry
+from stateward._util.clock import as_datetime, seconds
 from stateward.errors import (
     StateAccessDeniedError,
     StateConsistencyError,
@@ -16,7 +16,6 @@ from stateward.errors import (
     StatewardError,
 )
 from stateward.log.records import Fact, Withdrawal
-from stateward.log.values import dumps, loads
 from stateward.memory.gate import BlockedError, Gate, HeldError, event
 from stateward.memory.index import Version
 from stateward.memory.lineage import Standing
@@ -24,6 +23,7 @@ from stateward.memory.policy import Rule
 from stateward.memory.scope import Scope, scope_of
 from stateward.memory.types import AgentContext, GovernedState, ReadPolicy, StateMetadata
 from stateward.memory.writes import Batch
+from stateward.values import dumps, loads
 
 
 class Read:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from stateward.clock import as_datetime
+from stateward._util.clock import as_datetime
 from stateward.errors import (
     StateAccessDeniedError,
     StateConsistencyError,
@@ -10,7 +10,6 @@ from stateward.errors import (
     StateNotFoundError,
     StateSourceInvalidError,
 )
-from stateward.log.values import loads
 from stateward.memory.compare import Comparison, compare
 from stateward.memory.gate import Answers, Gate, HeldError
 from stateward.memory.index import Version
@@ -19,6 +18,7 @@ from stateward.memory.policy import Rule
 from stateward.memory.reads import expiry, governed, hand_over
 from stateward.memory.scope import scope_of
 from stateward.memory.types import AgentContext, Explanation, Finding, GovernedState, Status
+from stateward.values import loads
 
 _STATUSES: dict[type[Exception], Status] = {
     StateExpiredError: "expired",

@@ -72,7 +72,7 @@ def _github(name: str, kind: str) -> Any:
 
 def etag(url: str) -> str | None:
     """`etag:URL`: the ETag that a HEAD request gets."""
-    from stateward.connections import http_client
+    from stateward._util.connections import http_client
 
     with http_client(_WAIT) as client:
         response = client.head(url, follow_redirects=True)

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from stateward.clock import seconds
+from stateward._util.clock import seconds
 from stateward.errors import StateAccessDeniedError, StateConflictError, StateNotFoundError
 from stateward.log.records import Fact, Pin, Withdrawal
-from stateward.log.values import loads
 from stateward.memory.gate import Gate
 from stateward.memory.lineage import Standing
 from stateward.memory.policy import Rule
 from stateward.memory.types import AgentContext
+from stateward.values import loads
 
 Change = Fact | Withdrawal
 Write = tuple[Change, AgentContext]

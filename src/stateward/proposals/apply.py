@@ -17,6 +17,7 @@ from typing import Any
 
 from msgspec import Raw, Struct, field
 
+from stateward._util.redact import storable, summary
 from stateward.errors import (
     ApprovalRejectedError,
     InvalidInputError,
@@ -32,17 +33,16 @@ from stateward.log.entries import Entries
 from stateward.log.journal import Journal
 from stateward.log.log import MAIN
 from stateward.log.records import Pin, Proposal, Record, RunState
-from stateward.log.values import dumps, loads
 from stateward.memory.types import AgentContext
 from stateward.proposals import facts
 from stateward.proposals.checks import Item, Rules, check, fresh, marker
 from stateward.proposals.work import Fitting
-from stateward.redact import storable, summary
 from stateward.runs import approvals
 from stateward.runs.attempt import Attempt, require_runnable
 from stateward.runs.fold import RunFold
 from stateward.runs.kinds import digest_of, perform
 from stateward.runs.manager import Runs
+from stateward.values import dumps, loads
 
 _REFUSALS = (InvalidInputError, StateConflictError, StateRefusedError)
 _APPROVAL_LIFETIME = 7 * 86400

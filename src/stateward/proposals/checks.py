@@ -12,15 +12,15 @@ from typing import Annotated, Any
 from msgspec import Meta, Raw, Struct, field
 from msgspec.structs import replace
 
+from stateward._util.redact import storable
 from stateward.config import Section
 from stateward.errors import InvalidInputError, StateAccessDeniedError, StateIntegrityError
 from stateward.log import records as kinds
 from stateward.log.journal import Entry
 from stateward.log.log import MAIN
 from stateward.log.records import Pin, Record
-from stateward.log.values import check_name, dumps, loads
 from stateward.memory.validators import BUILT_IN
-from stateward.redact import storable
+from stateward.values import check_name, dumps, loads
 
 _EARLIEST_TIME, _LATEST_TIME = -(2**35), 2**36  # Every reader must be able to make a date of it.
 _TRUSTED_RUNS = "sync:"  # Their state decides what is done to other repositories.

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from stateward.clock import iso, to_milliseconds
+from stateward._util.clock import iso, to_milliseconds
 from stateward.errors import (
     ApprovalNeededError,
     ApprovalRejectedError,

@@ -18,7 +18,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stateward import telemetry
+from stateward._observe import telemetry
 from stateward.config import cache_folder
 from stateward.errors import (
     RunFencedError,

@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import CoroutineType, FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from stateward._util.threads import within
 from stateward.errors import InvalidInputError, StepTimeoutError
-from stateward.threads import within
 
 if TYPE_CHECKING:
     import asyncio

@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Struct, field
 
 from stateward.errors import StateIntegrityError
-from stateward.log.delta import clone, diff, patch
 from stateward.log.records import Checkpoint, FailedCall, Pin
-from stateward.log.values import encode
 from stateward.runs.advice import SEED
 from stateward.runs.fold import RunFold
 from stateward.runs.steps import Steps
+from stateward.values import encode
+from stateward.values.delta import clone, diff, patch
 
 
 class Position(Struct):

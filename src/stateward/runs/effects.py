@@ -17,8 +17,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from stateward import telemetry
-from stateward.clock import iso
+from stateward._observe import telemetry
+from stateward._util.clock import iso
+from stateward._util.redact import summary
 from stateward.errors import (
     EffectNotDoneError,
     InvalidInputError,
@@ -29,7 +30,6 @@ from stateward.errors import (
     StepTimeoutError,
 )
 from stateward.log.records import Forget, Intent, Record, Result
-from stateward.redact import summary
 from stateward.runs.calls import fitting
 from stateward.runs.fold import NOT_DONE
 from stateward.runs.frames import Frame

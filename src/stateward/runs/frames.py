@@ -11,15 +11,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stateward import telemetry
+from stateward._observe import telemetry
 from stateward.errors import InvalidInputError, StatewardError
 from stateward.log.records import Event, Fact, Pin
-from stateward.log.values import NULL, dumps
 from stateward.memory.gate import Gate
 from stateward.memory.scope import current
 from stateward.memory.writes import Batch, Change, Write
 from stateward.runs.attempt import Attempt
 from stateward.runs.numbering import Numbering
+from stateward.values import NULL, dumps
 
 _MOST_WATCHED = 256
 

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from stateward.errors import InvalidInputError
 from stateward.log.records import Proposal
-from stateward.log.values import dumps, fingerprint, loads
 from stateward.runs.calls import Caller
 from stateward.runs.effects import Effect
 from stateward.runs.steps import Call, Steps
+from stateward.values import dumps, fingerprint, loads
 
 
 class EffectKind(Struct, frozen=True):

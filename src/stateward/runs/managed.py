@@ -8,10 +8,10 @@ from typing import Any
 from msgspec import Struct
 
 from stateward.errors import InvalidInputError, StateExpiredError, StateSourceInvalidError
-from stateward.log.values import dumps, rebuild
 from stateward.memory.client import GovernedStateClient
 from stateward.memory.types import GovernedState
 from stateward.runs.steps import Steps
+from stateward.values import dumps, rebuild
 
 
 class Managed(Struct, frozen=True):

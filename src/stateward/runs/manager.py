@@ -7,21 +7,21 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from stateward import telemetry
-from stateward.clock import timestamp
+from stateward._observe import telemetry
+from stateward._util.clock import timestamp
+from stateward._util.redact import storable
 from stateward.errors import InvalidInputError, StateConflictError, StateNotFoundError
 from stateward.log.records import Approval, Forget, Record, Result
-from stateward.log.values import check_name, dumps
 from stateward.memory.client import GovernedStateClient
 from stateward.memory.gate import Gate
 from stateward.memory.index import RunRow
-from stateward.redact import storable
 from stateward.runs import approvals, rewind
 from stateward.runs.advice import Advice
 from stateward.runs.attempt import Attempt, require_runnable
 from stateward.runs.kinds import EffectKind
 from stateward.runs.retention import ENDED
 from stateward.runs.steps import Steps
+from stateward.values import check_name, dumps
 
 
 class Opening(Struct, kw_only=True):

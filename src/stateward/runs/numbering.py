@@ -14,7 +14,7 @@ from types import MethodType
 
 from stateward.errors import ApprovalRejectedError
 from stateward.log.records import FailedCall
-from stateward.log.values import fingerprint
+from stateward.values import fingerprint
 
 
 class Numbering:

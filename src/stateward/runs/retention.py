@@ -6,10 +6,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from stateward.log.records import Checkpoint, Event, Forget, Pin, Proposal, Record, Result
-from stateward.log.values import NULL, loads
 from stateward.runs.attempt import Attempt
 from stateward.runs.checkpoints import materialise
 from stateward.runs.rewind import checkpoints_over
+from stateward.values import NULL, loads
 
 ENDED = ("finished", "abandoned")
 

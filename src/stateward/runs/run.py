@@ -8,8 +8,9 @@ from contextlib import ExitStack
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from stateward import telemetry
-from stateward.clock import Duration, seconds
+from stateward._observe import telemetry
+from stateward._util.clock import Duration, seconds
+from stateward._util.redact import storable, summary
 from stateward.errors import (
     InvalidInputError,
     RunFencedError,
@@ -18,10 +19,8 @@ from stateward.errors import (
     StatewardError,
 )
 from stateward.log.records import RunStatus
-from stateward.log.values import check_name, dumps, fingerprint, rebuild
 from stateward.memory.client import GovernedStateClient
 from stateward.memory.scope import current
-from stateward.redact import storable, summary
 from stateward.runs import approvals, kinds
 from stateward.runs.calls import in_thread
 from stateward.runs.checkpoints import Checkpoints
@@ -29,6 +28,7 @@ from stateward.runs.effects import Effect, forget_decline
 from stateward.runs.managed import ManagedObjects
 from stateward.runs.signals import Terminated, flushing_on_signal
 from stateward.runs.steps import Steps
+from stateward.values import check_name, dumps, fingerprint, rebuild
 
 if TYPE_CHECKING:
     from stateward.runs.manager import Opening, Runs

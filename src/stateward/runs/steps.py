@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stateward import telemetry
-from stateward.clock import iso, to_milliseconds
+from stateward._observe import telemetry
+from stateward._util.clock import iso, to_milliseconds
 from stateward.errors import (
     EffectNotDoneError,
     InvalidInputError,
@@ -20,13 +20,13 @@ from stateward.errors import (
 )
 from stateward.log.backend import jitter
 from stateward.log.records import Fact, Pin, Record, Result
-from stateward.log.values import NULL, dumps, fingerprint, loads, rebuild
 from stateward.memory.scope import current
 from stateward.memory.writes import Change, Write
 from stateward.runs.advice import SEED, Advice
 from stateward.runs.attempt import Attempt
 from stateward.runs.calls import Caller, is_async, return_type
 from stateward.runs.frames import Frame, Reliance
+from stateward.values import NULL, dumps, fingerprint, loads, rebuild
 
 
 class Call(Struct, kw_only=True):

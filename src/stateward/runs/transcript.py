@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from stateward.log.values import NULL, loads
 from stateward.runs.fold import RunFold
+from stateward.values import NULL, loads
 
 Message = dict[str, Any]
 

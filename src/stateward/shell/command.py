@@ -16,12 +16,12 @@ from msgspec import Struct
 
 from stateward.errors import EffectNotDoneError, StateConflictError, StatewardError
 from stateward.log.records import Event
-from stateward.log.values import dumps, fingerprint, loads
-from stateward.runs.child import Child
-from stateward.runs.files import Snapshots
-from stateward.runs.recording import Recording, as_bytes, as_text, played
 from stateward.runs.run import Run
 from stateward.runs.signals import Terminated
+from stateward.shell.child import Child
+from stateward.shell.files import Snapshots
+from stateward.shell.recording import Recording, as_bytes, as_text, played
+from stateward.values import dumps, fingerprint, loads
 
 _STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _POLL_SECONDS = 0.1

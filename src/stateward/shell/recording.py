@@ -11,9 +11,9 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import IO
 
+from stateward._util.redact import MASK, redact
 from stateward.errors import StateIntegrityError
-from stateward.redact import MASK, redact
-from stateward.runs.files import Blobs
+from stateward.shell.files import Blobs
 
 _HEADER = struct.Struct(">BI")
 _INLINE_BYTES = 32 * 1024

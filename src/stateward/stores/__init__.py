@@ -3,8 +3,8 @@
 import re
 from importlib import import_module
 
+from stateward._util.extras import needs
 from stateward.errors import InvalidInputError
-from stateward.extras import needs
 from stateward.stores.protocol import Guarantees, Note, Page, StateStoreClient
 
 __all__ = ["Guarantees", "Note", "Page", "StateStoreClient", "connect", "redact"]

@@ -7,7 +7,7 @@ import ssl
 from collections.abc import Collection
 from urllib.parse import unquote, urlsplit
 
-from stateward.clock import seconds
+from stateward._util.clock import seconds
 from stateward.errors import InvalidInputError
 
 _SWITCH = {"true": True, "yes": True, "on": True, "1": True}

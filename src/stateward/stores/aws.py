@@ -13,8 +13,8 @@ from xml.etree import ElementTree
 
 from msgspec import Struct
 
-from stateward.clock import Clock
-from stateward.connections import http_client
+from stateward._util.clock import Clock
+from stateward._util.connections import http_client
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,

@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from stateward.connections import http_client
+from stateward._util.connections import http_client
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.errors import InvalidInputError, StateAccessDeniedError, StatewardError
 from stateward.github import runtime
 from stateward.github.client import GitHubClient

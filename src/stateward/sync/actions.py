@@ -13,7 +13,8 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from stateward.clock import seconds
+from stateward._util.clock import seconds
+from stateward._util.redact import storable
 from stateward.errors import (
     EffectNotDoneError,
     InvalidInputError,
@@ -21,7 +22,6 @@ from stateward.errors import (
     StateConflictError,
     StateNotFoundError,
 )
-from stateward.redact import storable
 from stateward.sync import edits
 from stateward.sync.broker import Broker
 from stateward.sync.clone import Clone, GitError, cloned

@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
+from stateward._util.extras import needs
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
     StateNotFoundError,
     StatewardError,
 )
-from stateward.extras import needs
 from stateward.github.client import GitHubClient
 from stateward.github.runtime import mask
 

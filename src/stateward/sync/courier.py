@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stateward.clock import Clock, iso, to_milliseconds
+from stateward._util.clock import Clock, iso, to_milliseconds
+from stateward._util.redact import storable
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
@@ -17,8 +18,6 @@ from stateward.errors import (
     StatewardError,
 )
 from stateward.log.records import Event, Record
-from stateward.log.values import dumps
-from stateward.redact import storable
 from stateward.runs.attempt import Attempt
 from stateward.sync import keys, messages
 from stateward.sync.identity import Identity
@@ -26,6 +25,7 @@ from stateward.sync.messages import Content, Header, Kind, Label, Order, Outcome
 from stateward.sync.network import Network
 from stateward.sync.plan import check_name
 from stateward.sync.settings import Peer, Settings
+from stateward.values import dumps
 
 _MAX_INLINE_BYTES = 40_000
 """What is left of a message after base64, the header and an identity token."""

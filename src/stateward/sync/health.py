@@ -4,18 +4,18 @@ from typing import Any
 
 from msgspec import Struct
 
-from stateward._engine import Engine
-from stateward.clock import iso, seconds, to_milliseconds
+from stateward._util.clock import iso, seconds, to_milliseconds
+from stateward._util.wording import count
+from stateward.engine import Engine
 from stateward.errors import StateNotFoundError
 from stateward.github.client import GitHubClient
 from stateward.github.runtime import code
 from stateward.log.backend import stream_name
 from stateward.log.entries import Entries
 from stateward.log.records import Event, Record
-from stateward.log.values import dumps, loads
 from stateward.sync import settings
 from stateward.sync.ledger import Ledger
-from stateward.wording import count
+from stateward.values import dumps, loads
 
 _TITLE = "Cross-repository transactions need attention"
 _MARKER = "<!-- stateward sync check -->"

@@ -4,9 +4,9 @@ import os
 from contextlib import closing
 from typing import Any
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
+from stateward._util.extras import needs
 from stateward.errors import StateAccessDeniedError, StateServiceUnavailableError
-from stateward.extras import needs
 from stateward.github.runtime import identity_token
 from stateward.github.transport import Transport, body_of
 from stateward.sync.messages import Header

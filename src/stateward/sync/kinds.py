@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from stateward._engine import Engine
+from stateward.engine import Engine
 from stateward.errors import (
     EffectNotDoneError,
     InvalidInputError,

@@ -16,9 +16,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stateward import telemetry
-from stateward._engine import Engine
-from stateward.clock import to_milliseconds
+from stateward._observe import telemetry
+from stateward._util.clock import to_milliseconds
+from stateward._util.redact import storable
+from stateward.engine import Engine
 from stateward.errors import (
     RunFencedError,
     RunPausedError,
@@ -28,8 +29,6 @@ from stateward.errors import (
 )
 from stateward.log.compaction import compact, overdue
 from stateward.log.records import Approval, Event, Forget, Record
-from stateward.log.values import dumps, loads
-from stateward.redact import storable
 from stateward.runs.approvals import approval_id
 from stateward.runs.attempt import Attempt
 from stateward.runs.checkpoints import Position, materialise
@@ -41,6 +40,7 @@ from stateward.sync.courier import Letter
 from stateward.sync.messages import Label, Outcome
 from stateward.sync.plan import Plan, check_name
 from stateward.sync.saga import LegStatus, Progress, Saga, Send, Status
+from stateward.values import dumps, loads
 
 PREFIX, SERIES = "sync:", "sync:plans"
 

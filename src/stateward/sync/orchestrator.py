@@ -8,8 +8,8 @@ from functools import cached_property
 import msgspec
 from msgspec.structs import replace
 
-from stateward._state import State
-from stateward.clock import seconds
+from stateward._util.clock import seconds
+from stateward._util.redact import storable
 from stateward.errors import (
     InvalidInputError,
     RunFencedError,
@@ -19,8 +19,7 @@ from stateward.errors import (
 )
 from stateward.github.client import RateLimitedError
 from stateward.log.records import Event
-from stateward.log.values import loads
-from stateward.redact import storable
+from stateward.state import State
 from stateward.sync import keys, messages, settings
 from stateward.sync.broker import Broker
 from stateward.sync.courier import Courier, note
@@ -28,6 +27,7 @@ from stateward.sync.ledger import Ledger, Transaction, describe
 from stateward.sync.network import GitHubNetwork, Network
 from stateward.sync.plan import Plan, check_name
 from stateward.sync.saga import Saga, Send
+from stateward.values import loads
 
 Heads = dict[str, tuple[str, str] | StatewardError]
 

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from stateward.clock import seconds
+from stateward._util.clock import seconds
+from stateward._util.documents import convert, read_yaml
 from stateward.config import Section
-from stateward.documents import convert, read_yaml
 from stateward.errors import InvalidInputError
-from stateward.log.values import dumps
 from stateward.stores.git.remote import BAD_BRANCH
+from stateward.values import dumps
 
 MAX_TARGETS = 1000
 MAX_PLAN_BYTES = 10_000_000

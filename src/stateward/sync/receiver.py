@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from stateward._state import State
+from stateward._util.redact import storable
 from stateward.config import Config
 from stateward.errors import (
     InvalidInputError,
@@ -23,11 +23,11 @@ from stateward.errors import (
     RunPausedError,
     StateUnavailableError,
 )
-from stateward.redact import storable
 from stateward.runs.attempt import Attempt
 from stateward.runs.holders import is_dead
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
+from stateward.state import State
 from stateward.sync import keys, messages, settings
 from stateward.sync.actions import Actions, Deed, Job, RepositoryActions
 from stateward.sync.broker import Broker

@@ -23,7 +23,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stateward.clock import iso, seconds
+from stateward._util.clock import iso, seconds
 from stateward.sync.messages import Label, Order, Outcome
 from stateward.sync.plan import Plan
 

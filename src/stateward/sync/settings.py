@@ -10,9 +10,9 @@ from typing import Literal
 from msgspec import field
 from msgspec.structs import replace
 
-from stateward._engine import Engine
-from stateward.clock import seconds
+from stateward._util.clock import seconds
 from stateward.config import DEFAULT_STORE, Config, Section, section
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError, StateAccessDeniedError
 from stateward.github.runtime import in_actions
 from stateward.sync.plan import check_repository

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stateward._engine import Engine
+from stateward.engine import Engine
 from stateward.errors import StateIntegrityError, StateNotFoundError
 from stateward.log.backend import moved
 from stateward.log.codec import META
@@ -17,13 +17,13 @@ from stateward.log.entries import Entries
 from stateward.log.fold import Fold
 from stateward.log.log import MAIN
 from stateward.log.records import Attachment, Forget, Pin, Record, RunState, Withdrawal
-from stateward.log.values import check_name
 from stateward.log.verify import Head, parse_head, verify_stream
 from stateward.memory.client import default_caller
 from stateward.memory.index import Index
 from stateward.runs import retention
 from stateward.runs.attempt import Attempt
 from stateward.runs.fold import RunFold
+from stateward.values import check_name
 
 Progress = Callable[[str], None]
 """Is told the name of the stream at each piece of work."""

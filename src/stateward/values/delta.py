@@ -13,7 +13,7 @@ A delta is JSON, with packed values inside:
 from typing import Any
 
 from stateward.errors import InvalidInputError, StateIntegrityError
-from stateward.log.values import MAX_NESTING, is_model, pack, unpack
+from stateward.values import MAX_NESTING, is_model, pack, unpack
 
 Delta = list[Any]
 

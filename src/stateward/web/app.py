@@ -8,14 +8,14 @@ from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
 from stateward import stores
+from stateward._util.redact import redact
+from stateward._util.wording import count
 from stateward.audit.entries import label
 from stateward.audit.layout import duration
 from stateward.errors import StatewardError
-from stateward.redact import redact
 from stateward.web import facts, inbox, paging, policy, runs, text, transactions
 from stateward.web.access import Access
 from stateward.web.site import Notice, Site, argument, http_status
-from stateward.wording import count
 
 
 def create_app(site: Site, access: Access) -> Flask:

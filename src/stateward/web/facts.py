@@ -8,18 +8,18 @@ from typing import get_args
 from flask import Blueprint, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
+from stateward._util.wording import count
 from stateward.audit.entries import moment
 from stateward.errors import StateNotFoundError, StateRefusedError
 from stateward.log.records import Pin
-from stateward.log.values import check_name
 from stateward.memory.compare import compare
 from stateward.memory.gate import Gate
 from stateward.memory.index import Version
 from stateward.memory.survey import Survey
 from stateward.memory.types import Finding, Status
+from stateward.values import check_name
 from stateward.web import lineage, paging
 from stateward.web.site import Notice, argument, site
-from stateward.wording import count
 
 pages = Blueprint("facts", __name__)
 

@@ -3,13 +3,13 @@
 from flask import Blueprint, redirect, render_template, request, url_for
 from flask.typing import ResponseReturnValue
 
+from stateward._util.documents import parse_json
 from stateward.audit import reports
 from stateward.audit.model import Inbox, Waiting
 from stateward.audit.run import RunAudit
-from stateward.documents import parse_json
 from stateward.errors import InvalidInputError, StateConflictError, StatewardError
-from stateward.log.values import check_name
 from stateward.memory.types import Finding
+from stateward.values import check_name
 from stateward.web import paging
 from stateward.web.site import Notice, argument, http_status, site
 

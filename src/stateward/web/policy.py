@@ -7,7 +7,7 @@ from flask.typing import ResponseReturnValue
 
 from stateward.errors import InvalidInputError, StatewardError
 from stateward.log.records import Event, Record
-from stateward.log.values import dumps
+from stateward.values import dumps
 from stateward.web.preview import Preview, preview
 from stateward.web.site import Notice, http_status, site
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from yaml.reader import Reader
 
 from stateward import config
-from stateward.documents import MAX_YAML_BYTES, parse_yaml, read_bytes
+from stateward._util.documents import MAX_YAML_BYTES, parse_yaml, read_bytes
 from stateward.errors import InvalidInputError, StateConflictError
 from stateward.memory import policy
 

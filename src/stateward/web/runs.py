@@ -9,7 +9,7 @@ from stateward.audit.model import RunSummary
 from stateward.audit.run import RunAudit, summary_of
 from stateward.errors import StateNotFoundError
 from stateward.log.records import RunStatus
-from stateward.log.values import loads
+from stateward.values import loads
 from stateward.web import paging
 from stateward.web.site import argument, site
 

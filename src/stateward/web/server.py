@@ -7,7 +7,7 @@ import sys
 
 from waitress.server import create_server
 
-from stateward.documents import MAX_YAML_BYTES
+from stateward._util.documents import MAX_YAML_BYTES
 from stateward.errors import InvalidInputError
 from stateward.web.access import Access
 from stateward.web.app import create_app

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from flask import current_app, request
 
-from stateward._engine import Engine
+from stateward.engine import Engine
 from stateward.errors import StatewardError
 from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext

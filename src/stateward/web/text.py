@@ -8,7 +8,7 @@ from markupsafe import Markup
 from rich.cells import cell_len, set_cell_size
 
 from stateward.audit.layout import cut
-from stateward.log.values import to_json
+from stateward.values import to_json
 
 _LONGEST = 100_000
 # Controls, marks that reorder their neighbours, and halves of a character.

@@ -15,12 +15,12 @@ from typing import IO, Literal
 
 import msgspec
 
+from stateward._observe.telemetry import logger
+from stateward._util.redact import redact
 from stateward.agent.guard import sandbox as bubblewrap
 from stateward.agent.guard.allowlist import Allowlist
 from stateward.agent.guard.workspace import Workspace
 from stateward.errors import InvalidInputError, StateAccessDeniedError
-from stateward.redact import redact
-from stateward.telemetry import logger
 
 _INHERITED = ("LANG", "LC_ALL", "TZ", "SYSTEMROOT", "PATHEXT")
 _SHOWN = 16_000

@@ -7,12 +7,12 @@ import msgspec
 import numpy as np
 from scipy import sparse
 
+from stateward._observe.telemetry import logger
 from stateward.agent.learn.calibration import Calibration, choose
 from stateward.agent.learn.encoder import Encoder, open_encoder
 from stateward.agent.learn.features import Array, Features, Text
 from stateward.agent.learn.history import Issue
 from stateward.errors import StateIntegrityError
-from stateward.telemetry import logger
 
 log = logger("agent")
 

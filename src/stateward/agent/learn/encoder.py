@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from stateward._observe.telemetry import logger
 from stateward.agent.learn.features import Array, Text
-from stateward.telemetry import logger
 
 log = logger("agent")
 

@@ -7,9 +7,9 @@ from typing import Self
 
 import msgspec
 
+from stateward._util.redact import redact
 from stateward.agent.learn.history import Issue
 from stateward.agent.learn.text import prose, tidy, with_pairs, words
-from stateward.redact import redact
 
 # A correction shows where the model goes wrong, so it beats a somewhat closer plain example.
 _CORRECTION_BOOST = 2.0

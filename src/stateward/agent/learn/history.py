@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from stateward.documents import parse_json
+from stateward._util.documents import parse_json
 from stateward.errors import InvalidInputError
 
 if TYPE_CHECKING:

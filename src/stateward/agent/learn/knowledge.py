@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from stateward._observe.telemetry import logger
+from stateward._util.extras import needs
 from stateward.agent.learn.examples import Example, pick_examples
 from stateward.agent.learn.history import Issue, labelled
 from stateward.errors import InvalidInputError, StateNotFoundError, StateRefusedError
-from stateward.extras import needs
-from stateward.telemetry import logger
 
 if TYPE_CHECKING:
     from stateward.agent.learn.classifier import Classifier, Prediction

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stateward._util.wording import count
 from stateward.agent.learn.calibration import Calibration, choose
 from stateward.agent.learn.classifier import (
     FORMAT,
@@ -25,7 +26,6 @@ from stateward.agent.learn.encoder import open_encoder
 from stateward.agent.learn.features import Array, Features, Text
 from stateward.agent.learn.history import EXPORT, Issue, labelled
 from stateward.errors import InvalidInputError
-from stateward.wording import count
 
 _RIDGE = 2.0
 _MAX_LABELS = 200

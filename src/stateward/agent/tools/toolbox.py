@@ -5,6 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from stateward._util.redact import summary
+from stateward._util.wording import count
 from stateward.agent.checkout import Edit
 from stateward.agent.events import digest
 from stateward.agent.job import Job
@@ -19,10 +21,8 @@ from stateward.errors import (
     StateUnavailableError,
     StatewardError,
 )
-from stateward.log.values import pack
-from stateward.redact import summary
 from stateward.runs.frames import annotate
-from stateward.wording import count
+from stateward.values import pack
 
 MAX_RESULT_TOKENS = 8000
 

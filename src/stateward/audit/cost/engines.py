@@ -8,8 +8,8 @@ import math
 
 from msgspec import Struct
 
+from stateward._util.clock import seconds
 from stateward.audit.cost.settings import EngineName, Settings, Workload
-from stateward.clock import seconds
 
 HEADER_BYTES = 380
 RECORD_BYTES = 270

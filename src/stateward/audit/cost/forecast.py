@@ -8,14 +8,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stateward import config
-from stateward._engine import Engine
+from stateward._util.clock import seconds
+from stateward._util.wording import count
 from stateward.audit.cost.engines import Estimate, Job, Month
 from stateward.audit.cost.recorded import Recorded, measure
 from stateward.audit.cost.settings import Prices, Settings, Workload
 from stateward.audit.layout import Block, Heading, Table, Text, duration
-from stateward.clock import seconds
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError, StateNotFoundError
-from stateward.wording import count
 
 _INTERVALS = (0, 10, 60, 300, 600, 3600)
 

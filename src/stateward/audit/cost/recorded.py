@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from stateward._engine import Engine
 from stateward.audit.cost import engines
 from stateward.audit.cost.settings import Workload
 from stateward.audit.entries import Usage, parsed
 from stateward.audit.model import ModelUse
 from stateward.audit.reading import Tail, trail
+from stateward.engine import Engine
 from stateward.log import records as kinds
 from stateward.log.commit import compress
 from stateward.log.records import Record

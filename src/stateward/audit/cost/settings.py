@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from stateward._util.extras import needs
 from stateward.config import Section
-from stateward.extras import needs
 
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
 Runner = Literal["linux", "linux_1_core", "linux_arm64", "windows", "macos", "free"]

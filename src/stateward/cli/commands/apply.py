@@ -8,25 +8,25 @@ import click
 from msgspec.structs import replace
 
 from stateward import config
+from stateward._util.documents import read_bytes
+from stateward._util.wording import count
 from stateward.cli.options import as_json, with_caller, with_trusted_engine
 from stateward.cli.output import say, show, show_json
 from stateward.cli.scripts import load_script
-from stateward.documents import read_bytes
 from stateward.errors import StateNotFoundError
 from stateward.integrations.gh_aw import applying as gh_aw
 from stateward.integrations.gh_aw.outputs import is_agent_output
 from stateward.log.journal import MAX_BYTES
-from stateward.log.values import to_json
 from stateward.memory.types import AgentContext
 from stateward.proposals.apply import Application, Report
 from stateward.proposals.checks import Rules
 from stateward.proposals.facts import Choices
 from stateward.runs.kinds import EffectKind
 from stateward.sync.kinds import register as register_sync_kinds
-from stateward.wording import count
+from stateward.values import to_json
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 
 @click.command()

@@ -4,10 +4,10 @@ import click
 
 from stateward.cli.options import existing_run, required, with_engine
 from stateward.cli.output import say
-from stateward.log.values import to_json
+from stateward.values import to_json
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 
 @click.command()

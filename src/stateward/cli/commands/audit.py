@@ -2,16 +2,16 @@ from typing import TYPE_CHECKING
 
 import click
 
+from stateward._util.redact import secrets
 from stateward.cli.options import as_json, existing_run, with_caller, with_engine
 from stateward.cli.output import progress, show
 from stateward.cli.reporting import json_of, show_blocks, with_filter, with_values
 from stateward.errors import InvalidInputError, StateIntegrityError
-from stateward.redact import secrets
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
     from stateward.audit.entries import Filter
     from stateward.audit.model import Report
+    from stateward.engine import Engine
     from stateward.memory.types import AgentContext
 
 _FORMATS = click.Choice(("table", "json", "markdown", "html"), case_sensitive=False)

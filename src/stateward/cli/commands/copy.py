@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager, ExitStack, closing
 import click
 
 from stateward import config, stores
+from stateward._util.wording import count
 from stateward.cli.options import as_json, named_store, store_option
 from stateward.cli.output import progress, say, show, show_json
 from stateward.errors import InvalidInputError, StateAccessDeniedError
 from stateward.log import archive_file
 from stateward.log.copy import Report, check, copy
 from stateward.stores import StateStoreClient
-from stateward.wording import count
 
 
 @click.command()

@@ -2,14 +2,14 @@ from typing import TYPE_CHECKING
 
 import click
 
+from stateward._util.clock import seconds
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import show_json
 from stateward.cli.reporting import show_blocks
-from stateward.clock import seconds
 from stateward.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 
 @click.command()

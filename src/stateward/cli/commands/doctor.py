@@ -5,11 +5,11 @@ from contextlib import suppress
 import click
 
 from stateward import config as settings
+from stateward._util.redact import redact
 from stateward.cli.doctor.finding import Finding
 from stateward.cli.options import as_json
 from stateward.cli.output import show, show_json
 from stateward.errors import StatewardError
-from stateward.redact import redact
 
 
 @click.command()

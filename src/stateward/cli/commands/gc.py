@@ -2,14 +2,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stateward._upkeep import gc
+from stateward._util.clock import seconds
+from stateward._util.wording import count
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import progress, show, show_json
-from stateward.clock import seconds
-from stateward.wording import count
+from stateward.upkeep import gc
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 
 @click.command()

@@ -3,14 +3,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from stateward._util.wording import count
 from stateward.cli.options import as_json, with_caller, with_engine
 from stateward.cli.output import say, say_written, show, show_json
-from stateward.log.values import check_name, dumps
 from stateward.memory.types import AgentContext, GovernedState, StateMetadata
-from stateward.wording import count
+from stateward.values import check_name, dumps
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 
 @click.command()

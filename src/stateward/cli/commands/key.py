@@ -2,12 +2,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stateward import _upkeep
+from stateward import upkeep
 from stateward.cli.options import with_engine
 from stateward.cli.output import progress, say
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 
 @click.group()
@@ -31,7 +31,7 @@ def seal(engine: "Engine") -> None:
       STATE_ENCRYPTION_KEY=... stateward key seal
     """
     with progress("Sealing stream") as tick:
-        _upkeep.seal(engine, tick)
+        upkeep.seal(engine, tick)
     say("The store is sealed. Every client now needs the key.")
     if engine.log.backend.guarantees.browsable:
         say("Git history still has the plain state. Copy the store to a new branch to shed it.")

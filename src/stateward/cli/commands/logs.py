@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 
 import click
 
+from stateward._util.redact import redact, secrets
 from stateward.cli.options import existing_run, with_caller, with_engine
 from stateward.cli.output import progress, say, show
 from stateward.cli.reporting import json_of, with_filter, with_values
 from stateward.errors import InvalidInputError, StateIntegrityError, StateUnavailableError
-from stateward.redact import redact, secrets
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
     from stateward.audit.entries import Filter
     from stateward.audit.model import Entry
+    from stateward.engine import Engine
     from stateward.memory.types import AgentContext
 
 Printer = Callable[[Iterable["Entry"]], None]

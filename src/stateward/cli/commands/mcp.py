@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from stateward._engine import Engine
+from stateward._util.extras import needs
 from stateward.cli.options import run_options, with_caller, with_engine
 from stateward.cli.output import say
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError
-from stateward.extras import needs
 from stateward.memory.types import AgentContext
 
 _SHORTEST_TOKEN = 16

@@ -3,16 +3,16 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
+from stateward._util.wording import count
 from stateward.cli.options import as_json, with_caller, with_engine
 from stateward.cli.output import show, show_json
 from stateward.errors import StateAccessDeniedError
-from stateward.log.values import to_json
 from stateward.memory import policy
 from stateward.memory.types import AgentContext
-from stateward.wording import count
+from stateward.values import to_json
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 
 @click.group()

@@ -2,13 +2,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from stateward._util.documents import parse_json
 from stateward.cli.options import existing_run, required, with_engine
 from stateward.cli.output import say, say_written
-from stateward.documents import parse_json
 from stateward.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 
 @click.command()

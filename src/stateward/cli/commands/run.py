@@ -6,16 +6,16 @@ from typing import Any
 
 import click
 
-from stateward._engine import Engine
+from stateward._util.wording import count
 from stateward.cli.options import chosen, run_options, with_engine
 from stateward.cli.output import say, say_finished, say_starting, show_json
 from stateward.cli.scripts import load_script, report_failure
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError, StatewardError
 from stateward.runs.calls import is_async
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
 from stateward.runs.signals import Terminated
-from stateward.wording import count
 
 
 @click.command()

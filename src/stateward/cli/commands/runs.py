@@ -2,14 +2,14 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
+from stateward._util.clock import iso
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import say, show_json, show_table
-from stateward.clock import iso
 from stateward.log.records import RunStatus
 from stateward.memory.index import RunRow
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 
 @click.command()

@@ -2,16 +2,16 @@ from typing import TYPE_CHECKING
 
 import click
 
+from stateward._util.clock import iso
 from stateward.cli.commands.state import show_findings, without_value
 from stateward.cli.options import as_json, with_caller, with_engine
 from stateward.cli.output import say, say_written, show, show_json
-from stateward.clock import iso
 from stateward.errors import InvalidInputError, StateNotFoundError
-from stateward.log.values import check_name
 from stateward.memory.types import AgentContext
+from stateward.values import check_name
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 reason_option = click.option("--reason", default="", help="Why, for the audit.")
 
@@ -58,7 +58,7 @@ def _say_changed(engine: "Engine", verb: str, source: str) -> None:
 
 
 def _withdrawn(path: str) -> list[str]:
-    from stateward.documents import parse_json, read_bytes
+    from stateward._util.documents import parse_json, read_bytes
     from stateward.memory.validators import withdrawn_by
 
     return withdrawn_by(parse_json(read_bytes(path, 26_000_000), path))

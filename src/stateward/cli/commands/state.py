@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec.structs import asdict
 
+from stateward._util.clock import iso
+from stateward._util.wording import count
 from stateward.cli.options import as_json, with_caller, with_engine
 from stateward.cli.output import progress, say, say_written, show, show_json, show_table
-from stateward.clock import iso
 from stateward.errors import InvalidInputError, StateNotFoundError
-from stateward.log.values import MAX_VALUE_BYTES, check_name, to_json
 from stateward.memory.types import AgentContext, Finding, ReadPolicy
-from stateward.wording import count
+from stateward.values import MAX_VALUE_BYTES, check_name, to_json
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 generation_option = click.option(
     "--if-generation",
@@ -52,7 +52,7 @@ def save(engine: "Engine", key: str, file: str, as_json: bool, **options: Any) -
     Example:
       stateward state save plan plan.json --source file:README.md --ttl 7d
     """
-    from stateward.documents import parse_json, read_bytes
+    from stateward._util.documents import parse_json, read_bytes
 
     if file != "-":
         data = read_bytes(file, MAX_VALUE_BYTES)
@@ -266,7 +266,7 @@ def erase(engine: "Engine", key: str) -> None:
     Example:
       stateward state erase customer:7:address
     """
-    from stateward._upkeep import erase
+    from stateward.upkeep import erase
 
     with progress("Searching run") as tick:
         runs = erase(engine, key, tick)

@@ -5,18 +5,18 @@ from urllib.parse import unquote
 
 import click
 
+from stateward._util.clock import seconds
 from stateward.cli.options import chosen, run_options, with_engine
 from stateward.cli.output import say, say_finished, say_starting
-from stateward.clock import seconds
 from stateward.config import cache_folder
 from stateward.errors import InvalidInputError
-from stateward.log.values import check_name
-from stateward.runs.command import Command, CommandStep
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
+from stateward.shell.command import Command, CommandStep
+from stateward.values import check_name
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 
 class _Step(click.Command):

@@ -10,7 +10,7 @@ from stateward.cli.sync_keys import key
 from stateward.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
     from stateward.sync import Orchestrator
 
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and stop.")
@@ -92,8 +92,8 @@ def receive(engine: "Engine", message: str, event: str | None, as_json: bool) ->
     Example:
       stateward sync receive --event "$GITHUB_EVENT_PATH" | stateward sync reply --message -
     """
-    from stateward._state import State
     from stateward.cli import sync_output
+    from stateward.state import State
     from stateward.sync import Receiver, messages
 
     message = _text(message) or _from_event(event or os.environ.get("GITHUB_EVENT_PATH", ""))
@@ -210,7 +210,7 @@ def check(
 
 
 def _orchestrator(engine: "Engine") -> "Orchestrator":
-    from stateward._state import State
+    from stateward.state import State
     from stateward.sync import Orchestrator
 
     return Orchestrator(State(engine))
@@ -225,7 +225,7 @@ def _text(message: str) -> str:
 
 
 def _from_event(path: str) -> str:
-    from stateward.documents import parse_json, read_bytes
+    from stateward._util.documents import parse_json, read_bytes
 
     match parse_json(read_bytes(path, 26_000_000), path) if path else None:
         case {"client_payload": {"message": str(text)}} | {"inputs": {"message": str(text)}}:

@@ -2,10 +2,10 @@ import signal
 
 import click
 
+from stateward._util.extras import needs
 from stateward.cli.options import named_store, store_option
 from stateward.cli.output import say
 from stateward.errors import InvalidInputError
-from stateward.extras import needs
 
 
 @click.command()

@@ -2,13 +2,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from stateward._util.extras import needs
 from stateward.cli.options import as_json, with_caller, with_engine
 from stateward.cli.output import say
-from stateward.extras import needs
 from stateward.memory.types import AgentContext
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 
 @click.command()

@@ -3,13 +3,13 @@ from typing import TYPE_CHECKING
 import click
 from msgspec.structs import asdict
 
-from stateward._upkeep import verify
+from stateward._util.wording import count
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import progress, show, show_json
-from stateward.wording import count
+from stateward.upkeep import verify
 
 if TYPE_CHECKING:
-    from stateward._engine import Engine
+    from stateward.engine import Engine
 
 
 @click.command()

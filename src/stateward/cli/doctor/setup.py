@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from stateward import config, stores
-from stateward._engine import Engine
 from stateward.agent import task
 from stateward.audit.cost import settings as cost_settings
 from stateward.cli.doctor.finding import Finding
+from stateward.engine import Engine
 from stateward.errors import EncryptionKeyError, StateAccessDeniedError, StatewardError
 from stateward.github import results, runtime
 from stateward.memory import policy

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from stateward._util.documents import read_yaml
 from stateward.cli.doctor.finding import Finding
-from stateward.documents import read_yaml
 from stateward.errors import InvalidInputError
 
 _WRITES = re.compile(

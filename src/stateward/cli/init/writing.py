@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
+from stateward._util.documents import MAX_YAML_BYTES, parse_yaml, read_bytes
 from stateward.cli.init.templates import CONFIG
-from stateward.documents import MAX_YAML_BYTES, parse_yaml, read_bytes
 from stateward.errors import InvalidInputError
 
 

@@ -2,11 +2,11 @@
 
 import os
 
+from stateward._util.redact import storable
+from stateward._util.wording import count
 from stateward.errors import StateAccessDeniedError, StatewardError
 from stateward.integrations.gh_aw import outputs
 from stateward.proposals.apply import Application, Report
-from stateward.redact import storable
-from stateward.wording import count
 
 
 def is_staged() -> bool:

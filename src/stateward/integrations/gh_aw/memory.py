@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from stateward.documents import parse_json, read_bytes
+from stateward._util.documents import parse_json, read_bytes
 from stateward.errors import InvalidInputError
 from stateward.integrations.gh_aw import ledger
-from stateward.log.values import MAX_VALUE_BYTES, dumps
+from stateward.values import MAX_VALUE_BYTES, dumps
 
 MAX_BYTES = 200_000_000
 MAX_FILES = 100_000

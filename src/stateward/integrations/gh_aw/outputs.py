@@ -20,13 +20,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from stateward.documents import parse_json
+from stateward._util.documents import parse_json
+from stateward._util.redact import storable
+from stateward._util.wording import count
 from stateward.errors import InvalidInputError, StateServiceUnavailableError
 from stateward.integrations.gh_aw.escapes import escape, hides_letters, unescape
 from stateward.log.journal import Journal, unsealed_line
-from stateward.log.values import to_json
-from stateward.redact import storable
-from stateward.wording import count
+from stateward.values import to_json
 
 TYPE = "state_write"
 MAX_CHARACTERS = 450_000

@@ -1,6 +1,6 @@
 """LangGraph and LangChain on Stateward: a checkpointer, and a governed long-term store."""
 
-from stateward.extras import needs
+from stateward._util.extras import needs
 
 with needs("langgraph", "The LangGraph integration"):
     from stateward.integrations.langgraph._saver import StatewardSaver

@@ -9,7 +9,7 @@ import langchain_core.messages.utils  # noqa: F401
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.store.base import Item
 
-from stateward.integrations._objects import Codec, UnstorableError
+from stateward.values.objects import Codec, UnstorableError
 
 _SERIALIZER = JsonPlusSerializer(allowed_msgpack_modules=None)
 _LEFT_TO_LANGGRAPH = ("ipaddress", "numpy", "re")

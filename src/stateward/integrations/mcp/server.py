@@ -22,10 +22,10 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
+from stateward._util.redact import redact
 from stateward.errors import InvalidInputError, StatewardError
 from stateward.integrations.mcp.session import CALLS, Call
-from stateward.log.values import to_json
-from stateward.redact import redact
+from stateward.values import to_json
 
 Handler = Callable[[Call], dict[str, Any]]
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from stateward._engine import Engine
+from stateward.engine import Engine
 from stateward.errors import (
     RunPausedError,
     StateAccessDeniedError,
@@ -22,12 +22,12 @@ from stateward.errors import (
     StateSourceInvalidError,
 )
 from stateward.log.records import Pin
-from stateward.log.values import check_name
 from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext, Finding, GovernedState, StateMetadata
 from stateward.memory.validators import outside_workspace
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
+from stateward.values import check_name
 
 Value = str | int | float | bool | list[Any] | dict[str, Any] | None
 Generation = Annotated[int, Meta(ge=0, description="By default, the generation that you loaded.")]

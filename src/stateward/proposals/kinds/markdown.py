@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stateward.redact import redact
+from stateward._util.redact import redact
 
 # It comes first, where no unclosed code block can show it and no quotation can copy it.
 _MARKER = re.compile(r"<!-- stateward topic=(\S*) keys=([\w,]*) -->")

@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from stateward._observe.notify import post
+from stateward._util.redact import storable
 from stateward.errors import EffectNotDoneError
-from stateward.notify import post
 from stateward.proposals.kinds.repository import Arguments
-from stateward.redact import storable
 from stateward.runs.kinds import EffectKind
 
 

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from msgspec import Meta
 
+from stateward._util.redact import secrets
 from stateward.errors import StateConflictError
 from stateward.proposals.kinds.markdown import Marker, one_line
 from stateward.proposals.kinds.repository import (
@@ -24,7 +25,6 @@ from stateward.proposals.kinds.repository import (
     postable,
     receipt,
 )
-from stateward.redact import secrets
 from stateward.runs.kinds import EffectKind
 
 MAX_BYTES = 1_000_000

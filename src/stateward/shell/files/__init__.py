@@ -13,11 +13,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from stateward.errors import InvalidInputError, StatewardError
-from stateward.runs.files.chunks import Blobs, Chunks
-from stateward.runs.files.manifest import read_manifest, write_manifest
-from stateward.runs.files.restore import restore
-from stateward.runs.files.scan import Scanner
-from stateward.runs.files.scope import Scope
+from stateward.shell.files.chunks import Blobs, Chunks
+from stateward.shell.files.manifest import read_manifest, write_manifest
+from stateward.shell.files.restore import restore
+from stateward.shell.files.scan import Scanner
+from stateward.shell.files.scope import Scope
 
 __all__ = ["Blobs", "Snapshots"]
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from stateward.errors import StateIntegrityError
-from stateward.runs.files.chunks import Chunk, Chunks, digest
+from stateward.shell.files.chunks import Chunk, Chunks, digest
 
 _VERSION = 1
 _CHUNK_BYTES = 16 * 1024

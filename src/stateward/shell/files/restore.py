@@ -12,9 +12,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from stateward.runs.files.chunks import Chunk, Chunks, digest
-from stateward.runs.files.manifest import Entry, Trees
-from stateward.runs.files.scope import Scope
+from stateward.shell.files.chunks import Chunk, Chunks, digest
+from stateward.shell.files.manifest import Entry, Trees
+from stateward.shell.files.scope import Scope
 
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 

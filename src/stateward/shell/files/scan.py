@@ -6,9 +6,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from stateward.runs.files.chunks import Chunk, Chunks
-from stateward.runs.files.manifest import Entry
-from stateward.runs.files.scope import Scope
+from stateward.shell.files.chunks import Chunk, Chunks
+from stateward.shell.files.manifest import Entry
+from stateward.shell.files.scope import Scope
 
 _READS = 3
 # File times are coarse, so a file that changed this recently could change again unnoticed.

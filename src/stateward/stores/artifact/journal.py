@@ -8,7 +8,7 @@ from contextlib import closing
 from itertools import chain
 from pathlib import Path
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.github.artifacts import Artifacts
 from stateward.github.cache import replace_file
 from stateward.stores.artifact.scope import Scope

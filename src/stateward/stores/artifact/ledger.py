@@ -17,7 +17,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.errors import StateServiceUnavailableError
 from stateward.stores.pacing import Allowance
 from stateward.stores.sqlite import use_wal

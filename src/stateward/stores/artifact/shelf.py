@@ -20,7 +20,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,

@@ -23,7 +23,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.errors import InvalidInputError, StateConflictError, StateIntegrityError
 from stateward.github import runtime
 from stateward.stores.artifact.history import Ancestry, Change, ForkError, Stamp, State, tips

@@ -18,10 +18,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from stateward._util.wording import count
 from stateward.errors import StateIntegrityError
 from stateward.github.runtime import cell, code
 from stateward.stores.protocol import Note
-from stateward.wording import count
 
 # As base64, with the longest note and header, this stays within a comment's 65,536 characters.
 MAX_COMMIT_BYTES = 40_000

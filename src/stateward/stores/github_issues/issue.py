@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from stateward.clock import iso, timestamp
+from stateward._util.clock import iso, timestamp
 from stateward.errors import StateAccessDeniedError, StateServiceUnavailableError
 from stateward.github.client import GitHubClient, RateLimitedError
 from stateward.github.transport import body_of

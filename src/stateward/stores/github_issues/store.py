@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from urllib.parse import parse_qsl
 
-from stateward.clock import Clock
+from stateward._util.clock import Clock
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,

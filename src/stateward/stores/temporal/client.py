@@ -17,6 +17,7 @@ from temporalio.exceptions import TemporalError
 from temporalio.service import GrpcCompression, KeepAliveConfig, RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
+from stateward._util.wording import count
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
@@ -28,7 +29,6 @@ from stateward.stores.protocol import Guarantees, Note, Page
 from stateward.stores.temporal.settings import Settings
 from stateward.stores.temporal.streams import Streams, no_such_namespace
 from stateward.stores.temporal.workflows import MAX_COMMIT_BYTES, make_worker
-from stateward.wording import count
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""How Stateward tells the outside what it does: logs, telemetry and alerts."""

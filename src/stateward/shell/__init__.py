@@ -1,0 +1,1 @@
+"""Commands as steps, with their output and files."""
