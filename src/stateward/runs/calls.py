@@ -7,7 +7,6 @@ coroutine back to the caller's event loop.
 import contextvars
 import inspect
 import threading
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from types import CoroutineType, FunctionType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -108,15 +107,6 @@ def is_async(function: Callable[..., Any]) -> bool:
     if isinstance(call := type(function).__call__, FunctionType):  # An object that can be called.
         return inspect.iscoroutinefunction(call)
     return inspect.iscoroutinefunction(function)
-
-
-def return_type(function: Callable[..., Any]) -> Any:
-    if isinstance(function, type):
-        return function
-    try:
-        return typing.get_type_hints(getattr(function, "func", function)).get("return")
-    except (NameError, TypeError):
-        return None
 
 
 def fitting(

@@ -24,9 +24,10 @@ from stateward.memory.scope import current
 from stateward.memory.writes import Change, Write
 from stateward.runs.advice import SEED, Advice
 from stateward.runs.attempt import Attempt
-from stateward.runs.calls import Caller, is_async, return_type
+from stateward.runs.calls import Caller, is_async
 from stateward.runs.frames import Frame, Reliance
-from stateward.values import NULL, dumps, fingerprint, loads, rebuild
+from stateward.runs.results import decode_result, encode_result
+from stateward.values import NULL, fingerprint
 
 
 class Call(Struct, kw_only=True):
@@ -148,9 +149,8 @@ class Steps:
             current.reset(token)
 
     def result(self, call: Call, frame: Frame, value: Any, started: float) -> Result:
-        models: list[type] = []
         try:
-            raw = dumps(value, models)
+            raw, typed = encode_result(value, call.function, call.returns)
         except InvalidInputError as error:
             raise InvalidInputError(f"The result of {call.step!r}: {error}") from None
         return Result(
@@ -158,7 +158,7 @@ class Steps:
             raw,
             to_milliseconds(started),
             to_milliseconds(self.clock.now() - started),
-            typed=bool(models),
+            typed=typed,
             relied=tuple(frame.pins),
             edits=self.reliance.edited_since(frame.stamps) if frame.stamps else (),
             usage=frame.usage,
@@ -176,10 +176,7 @@ class Steps:
         return result
 
     def value(self, call: Call, result: Result) -> Any:
-        """The first call too gets what was stored, so that no replay can differ from it."""
-        value = loads(result.value)
-        declared = call.returns or (result.typed and return_type(call.function))
-        return rebuild(value, declared) if declared else value
+        return decode_result(result, call.function, call.returns)
 
     def recorded(self, frame: Frame, step: str, digest: str, *, effect: bool) -> Result | None:
         if not (record := self.attempt.fold.results.get(step)):

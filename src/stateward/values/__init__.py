@@ -165,10 +165,13 @@ def rebuild(value: Any, declared: Any) -> Any:
         raise InvalidInputError(f"The stored value does not fit {declared!r}: {error}") from error
 
 
-def fingerprint(arguments: Any) -> str:
-    """A digest that is the same in every process. A client or a lock counts only by its type."""
+def fingerprint(arguments: Any, opaque: list[object] | None = None) -> str:
+    """A digest that is the same in every process.
+
+    A client or a lock counts only by its type. `opaque` collects such objects.
+    """
     try:
-        text = _OUTLINES.encode(_outline(arguments, 0))
+        text = _OUTLINES.encode(_outline(arguments, 0, [] if opaque is None else opaque))
     except _UnstorableError:
         raise InvalidInputError(
             "The arguments are nested too deeply, or hold themselves."
@@ -180,7 +183,7 @@ _OUTLINES = json.JSONEncoder(check_circular=False)
 _BY_TEXT = ("datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid")
 
 
-def _outline(value: Any, depth: int) -> Any:
+def _outline(value: Any, depth: int, opaque: list[object]) -> Any:
     if value is None or isinstance(value, (str, bool, float)):
         return value
     if isinstance(value, int):
@@ -188,22 +191,26 @@ def _outline(value: Any, depth: int) -> Any:
     if depth > MAX_NESTING + 5:
         raise _UnstorableError("")
     if isinstance(value, (list, tuple)):
-        return ["list", *[_outline(item, depth + 1) for item in value]]
+        return ["list", *[_outline(item, depth + 1, opaque) for item in value]]
     if isinstance(value, dict):
         if not value:
             return ["dict"]
-        pairs = ([_outline(k, depth + 1), _outline(v, depth + 1)] for k, v in value.items())
+        pairs = (
+            [_outline(k, depth + 1, opaque), _outline(v, depth + 1, opaque)]
+            for k, v in value.items()
+        )
         return ["dict", *sorted(pairs, key=lambda pair: repr(pair[0]))]
     if isinstance(value, set | frozenset):
-        return ["set", *sorted((_outline(item, depth + 1) for item in value), key=repr)]
+        return ["set", *sorted((_outline(item, depth + 1, opaque) for item in value), key=repr)]
     if isinstance(value, bytes | bytearray):
         return ["bytes", sha256(value).hexdigest()]
     kind = type(value)
     for marker in ("__dataclass_fields__", "__pydantic_fields__", "__struct_fields__"):
         if (names := getattr(kind, marker, None)) is not None:
-            return _outline({name: getattr(value, name, None) for name in names}, depth)
+            return _outline({name: getattr(value, name, None) for name in names}, depth, opaque)
     if kind.__module__.partition(".")[0] in _BY_TEXT or kind is range or hasattr(value, "_name_"):
         return ["text", str(value)]
+    opaque.append(value)
     return ["object", kind.__name__]
 
 
