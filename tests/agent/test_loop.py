@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from support.agents import checkout, write
 from support.clock import FakeClock
+from support.inside import engine_of
 from support.models import Cut, ScriptedModel, call, task
 
 import stateward
@@ -23,13 +24,13 @@ def go(script, name="r", event=None, own=(), clock=None, **settings):
     model = ScriptedModel(script)
     with stateward.open(clock=clock) as state:
         chore = task(**{"tools": ["read_file"], **settings})
-        outcome = Agent(state._engine, chore, own, model=model).handle(event or Event(), name)
+        outcome = Agent(engine_of(state), chore, own, model=model).handle(event or Event(), name)
     return outcome, model
 
 
 def calls_of(name):
     with stateward.open() as state:
-        return transcript(state._engine.runs.read(name).fold)
+        return transcript(engine_of(state).runs.read(name).fold)
 
 
 def reading(count):

@@ -8,6 +8,7 @@ from support.agents import add_labels, event_file, killed_after, serve_pull_requ
 from support.cli import cli, cli_json
 from support.fake_github import FakeGitHub
 from support.gitea import new_repository
+from support.inside import engine_of
 from support.issues import history
 from support.models import ModelServer, ScriptedModel, call
 from support.tools import npm_package
@@ -190,7 +191,7 @@ def test_every_example_payload_is_handled_or_skipped_with_a_reason(monkeypatch):
                 event = parse_event(payload)
                 assert event.name == name
                 model = ScriptedModel(scripts.get(task, [call("comment", body="Hi"), "Done."]))
-                agent = Agent(state._engine, load_task(task), model=model, dry_run=True)
+                agent = Agent(engine_of(state), load_task(task), model=model, dry_run=True)
                 outcome = agent.handle(event)
                 assert outcome.status in ("finished", "skipped") and outcome.message
                 acted |= {(task, name)} if outcome.proposed else set()
@@ -249,4 +250,6 @@ def test_bad_files_are_named(task, event, why):
 
 def test_an_event_without_an_issue_is_not_triaged():
     with stateward.open() as state:
-        assert "--input number" in Agent(state._engine, load_task("triage")).handle(Event()).message
+        assert (
+            "--input number" in Agent(engine_of(state), load_task("triage")).handle(Event()).message
+        )

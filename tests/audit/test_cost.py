@@ -9,6 +9,7 @@ from pytest import approx
 from support.cli import cli, cli_json
 from support.clock import FakeClock
 from support.fake_github import FakeGitHub
+from support.inside import engine_of
 from support.servers import use
 from support.settings import configure
 from support.tools import ROOT
@@ -58,7 +59,7 @@ def record_runs(runs=RUNS, steps=STEPS):
     with stateward.open(clock=clock) as state:
         for number in range(runs):
             work(state, number, clock, steps)
-        log = state._engine.log
+        log = engine_of(state).log
         return [c for name in log.streams() for c in log.backend.load(name, 0, 10_000).commits]
 
 

@@ -7,6 +7,7 @@ import pytest
 from support.audited import attempt, memory, model_call, report
 from support.cli import cli
 from support.clock import FakeClock
+from support.inside import engine_of
 from support.settings import configure
 
 import stateward
@@ -127,7 +128,7 @@ def test_a_transcript():
 
     def transcript():
         with stateward.open() as state:
-            return RunAudit(state._engine, "order", AgentContext()).transcript()
+            return RunAudit(engine_of(state), "order", AgentContext()).transcript()
 
     assert [SECRET in str(call) for call in transcript()] == [False, True, True]
     cli("source", "revoke", "crm")

@@ -14,6 +14,7 @@ from support.audited import attempt, memory, model_call, report, told
 from support.cli import STATEWARD, cli, cli_json, process
 from support.clock import FakeClock
 from support.faulty import Faulty
+from support.inside import engine_of
 from support.settings import KEY, configure
 from support.tools import ROOT
 
@@ -176,7 +177,7 @@ def test_one_run_is_read_without_reading_main_or_the_others():
                 run.memory.put(name, 1, source="me")
         loads, load = [], store.real.load
         store.real.load = lambda *call: loads.append(page := load(*call)) or page
-        found = reports.run_report(state._engine, "order", AgentContext())
+        found = reports.run_report(engine_of(state), "order", AgentContext())
     assert sum(len(page.commits) for page in loads) == found.chain.commits == 2
 
 

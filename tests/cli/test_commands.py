@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 import pytest
 from support.cli import STATEWARD, cli, cli_json, process
+from support.inside import engine_of
 from support.settings import configure
 from support.tools import npm_package
 
@@ -94,7 +95,7 @@ def test_a_diff_reaches_archived_versions_and_releases_only_its_two(monkeypatch,
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another-machine"))
     assert cli_json("state", "diff", "k", "1", "3")["lines"][-2:] == ["-1", "+3"]
     with stateward.open() as state:
-        payloads = [r.payload for commit in state._engine.main.history() for r in commit.records]
+        payloads = [r.payload for commit in engine_of(state).main.history() for r in commit.records]
     released = [json.loads(bytes(p.data)) for p in payloads if getattr(p, "name", "") == "released"]
     assert [event["generation"] for event in released] == [1, 3]
     cli("state", "diff", "k", "1", "9" * 30, status=3)

@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 from simulation.store import Store
 from support.clock import FakeClock
+from support.inside import engine_of
 
 import stateward
 from stateward import StatewardError, config, values
@@ -130,7 +131,7 @@ def proposals(data):
     with _open(store := Store()) as state:
         rules, caller = Rules(effects=["note"]), stateward.AgentContext()
         for _ in range(2):
-            Application(state._engine.runs, rules, caller).apply(data, "file")
+            Application(engine_of(state).runs, rules, caller).apply(data, "file")
     _use(store)
 
 

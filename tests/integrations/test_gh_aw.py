@@ -18,6 +18,7 @@ from support.act import ACTION, lint, private_network  # noqa: F401
 from support.cli import STATEWARD, cli, cli_json
 from support.fake_github import FakeGitHub
 from support.gh_aw import collect, connected, frontmatter, sanitise
+from support.inside import engine_of
 from support.runner import Step
 
 import stateward
@@ -41,8 +42,8 @@ NOTES = "# Notes\r\n" + "".join(f"- **{n}** `{text}`\n" for n in range(60) for t
 def agent(name="agent", series=None):
     """Leaves what gh-aw would collect in NAME.json, and the calls behind it in NAME.jsonl."""
     with stateward.open(proposals=f"{name}.journal") as state:
-        session = Session(state._engine, AgentContext(), None, series)
-        outbox = outputs.Outbox(state._engine.log.journal, f"{name}.jsonl")
+        session = Session(engine_of(state), AgentContext(), None, series)
+        outbox = outputs.Outbox(engine_of(state).log.journal, f"{name}.jsonl")
 
         def handle(call):
             with outbox.carrying(getattr(call, "value", None)):

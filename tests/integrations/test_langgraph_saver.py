@@ -26,6 +26,7 @@ from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel
 from support.cli import cli
 from support.fake_github import FakeGitHub
+from support.inside import engine_of
 from support.tools import ROOT
 
 import stateward
@@ -433,7 +434,7 @@ def test_a_read_only_job_resumes_from_its_proposals_and_apply_commits_them(saver
 def test_a_thread_with_an_unreadable_record_is_refused_until_deleted(saver):
     chain(says("a")).compile(saver()).invoke({"log": []}, THREAD)
     with stateward.open(URL) as state:
-        log = state._engine.log
+        log = engine_of(state).log
         stream = log.stream(log.streams()[-1], Entries())
         stream.append(lambda: [Record(Event("version"), step="odd")])
     with pytest.raises(stateward.StateIntegrityError, match="cannot read"):

@@ -15,6 +15,7 @@ from mcp import StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 from support.cli import STATEWARD, cli, cli_json
 from support.gh_aw import connected, frontmatter
+from support.inside import engine_of
 
 import stateward
 from stateward.integrations.mcp import server
@@ -26,7 +27,7 @@ from stateward.memory.types import AgentContext
 def session(run=None, series=None, agent=""):
     with (
         stateward.open() as state,
-        closing(Session(state._engine, AgentContext(agent), run, series)) as opened,
+        closing(Session(engine_of(state), AgentContext(agent), run, series)) as opened,
         connected(server.build(opened.call)) as tools,
     ):
         yield tools

@@ -6,6 +6,7 @@ import pytest
 from support.cli import cli, cli_json
 from support.clock import FakeClock
 from support.faulty import Faulty
+from support.inside import engine_of
 from support.settings import configure, on_disk
 
 import stateward
@@ -133,7 +134,7 @@ def test_snapshots_that_leave_history_alone_still_give_all_of_it():
     with stateward.open(store) as state:
         for number in range(40):
             state.memory.put(f"k{number % 3}", number, source="s")
-            compact(state._engine.log, "main", Index, rewrite=False)
+            compact(engine_of(state).log, "main", Index, rewrite=False)
     assert len(store.list("blobs/")) <= 17
     with stateward.open(store) as state:
         assert [v.value for v in state.memory.history("k1")] == list(range(1, 40, 3))
@@ -148,7 +149,7 @@ def test_a_cold_start_reads_the_live_state_and_no_history():
     store.calls.clear()
     with stateward.open(store) as state:
         assert state.memory.get_state("k").value == 599
-        assert len(state._engine.main.fold.versions("k")) == 1
+        assert len(engine_of(state).main.fold.versions("k")) == 1
     assert len(store.calls) <= 4
 
 
@@ -158,7 +159,7 @@ def test_retention_thins_an_ended_run_and_then_refuses_its_id():
         populate(state)
         assert state.gc(older_than="1d").dropped_payloads == 0
         state.gc()
-        fold = state._engine.runs.read("r").fold
+        fold = engine_of(state).runs.read("r").fold
         assert (list(fold.results), sorted(fold.checkpoints)) == (["n#7", "n#8", "e#1"], [6, 7, 8])
         with pytest.raises(StateRefusedError, match="never run again"):
             state.run("r").__enter__()

@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 from support.cli import cli, cli_json
+from support.inside import engine_of
 from support.settings import KEY, OTHER_KEY, configure, on_disk
 
 import stateward
@@ -117,7 +118,7 @@ def test_a_signature_is_made_and_checked(use):
     use(KEY)
     with stateward.open() as state:
         assert state.memory.put("k", 111, source="s").metadata.signature
-        state._engine.main.fold.db.rows(
+        engine_of(state).main.fold.db.rows(
             "UPDATE versions SET fact = replace(fact, ':111,', ':666,')"
         )
         with pytest.raises(stateward.StateIntegrityError, match="signature"):

@@ -10,6 +10,7 @@ import jsonschema
 import pytest
 from support.cli import cli, cli_json
 from support.faulty import Faulty
+from support.inside import engine_of
 from support.settings import KEY, configure
 from support.tools import ROOT
 
@@ -123,7 +124,7 @@ def test_a_replaced_store_does_not_answer_from_the_old_index():
 def test_a_damaged_index_costs_only_time():
     fill()
     with stateward.open() as state:
-        path = state._engine.index_path()
+        path = engine_of(state).index_path()
     assert os.stat(path).st_mode & 0o077 == 0
     with open(path, "r+b") as file:
         file.write(b"rubbish" * 100)
@@ -211,7 +212,7 @@ def test_stored_records_fit_the_published_schema():
             run.step("s", lambda: state.memory.put("k", b"v", source="s", ttl=9).key)
             run.effect("e", lambda idempotency_key: [1])
             run.checkpoint({"a": 1})
-        log = state._engine.log
+        log = engine_of(state).log
         streams = [log.stream(name, stateward.log.fold.Fold()) for name in log.streams()]
         records = [json.loads(line) for s in streams for c in s.history() for line in c.lines]
     assert {"agent_context", "partial_result", "tool_output"} <= {r["state_type"] for r in records}

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from support.clock import FakeClock
 from support.faulty import Faulty
+from support.inside import engine_of
 
 import stateward
 from stateward.log.compaction import compact
@@ -79,7 +80,7 @@ class Memory(RuleBasedStateMachine):
 
     @rule(client=clients)
     def snapshot(self, client):
-        compact(self.states[client]._engine.log, "main", Index, rewrite=False)
+        compact(engine_of(self.states[client]).log, "main", Index, rewrite=False)
 
     @rule(client=clients)
     def restart(self, client):

@@ -1,6 +1,7 @@
 import pytest
 from support.cli import cli, cli_json
 from support.clock import FakeClock
+from support.inside import engine_of
 from support.settings import configure
 from support.webhook import Webhook
 
@@ -17,7 +18,7 @@ def governed(*rules, clock=None):
 
 
 def events(state):
-    records = (r.payload for commit in state._engine.main.history() for r in commit.records)
+    records = (r.payload for commit in engine_of(state).main.history() for r in commit.records)
     return [(p.name, loads(p.data)["key"]) for p in records if hasattr(p, "data")]
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.cli import cli, cli_json
+from support.inside import engine_of
 from support.settings import configure
 
 import stateward
@@ -143,7 +144,7 @@ def test_an_unlisted_kind_is_refused_audited_and_recoverable():
     cli("apply", "p.jsonl", status=5)
     assert (posted(), commits(), cli_json("runs")[0]["reason"]) == ([], before, "refused")
     with stateward.open() as state:
-        kept = [r.payload for c in state._engine.main.history() for r in c.records]
+        kept = [r.payload for c in engine_of(state).main.history() for r in c.records]
     assert [p.name for p in kept if hasattr(p, "name")] == ["proposals_refused"]
     cli(*APPLY)
     assert (posted(), cli_json("runs")[0]["status"]) == (["hello"], "finished")
@@ -229,7 +230,7 @@ def test_an_approved_effect_is_performed_without_its_file():
         state.register_kind(runpy.run_path("kinds.py")["NOTE"])
         for _ in range(2):
             rules = Rules(approve=["note"])
-            Application(state._engine.runs, rules, stateward.AgentContext()).carry_on("r")
+            Application(engine_of(state).runs, rules, stateward.AgentContext()).carry_on("r")
     assert posted() == ["hello"]
 
 
@@ -296,11 +297,11 @@ def test_a_file_with_anything_forged_is_refused_whole(line):
     with open("p.jsonl", "a") as file:
         file.write(line)
     with stateward.open() as state:
-        application = Application(state._engine.runs, Rules(), stateward.AgentContext())
+        application = Application(engine_of(state).runs, Rules(), stateward.AgentContext())
         report = application.apply(Path("p.jsonl").read_bytes(), "p.jsonl")
         assert report.exit_status in (2, 5)
         assert "Nothing in p.jsonl was applied" in report.refused[0]
-        assert state.memory.list_states() == state._engine.runs.rows() == []
+        assert state.memory.list_states() == engine_of(state).runs.rows() == []
 
 
 def test_a_proposal_cannot_make_an_effect_run_again_or_approve_itself():

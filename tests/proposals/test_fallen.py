@@ -7,6 +7,7 @@ import pytest
 from support.cli import cli
 from support.clock import FakeClock
 from support.faulty import Faulty
+from support.inside import engine_of
 from support.settings import configure
 
 import stateward
@@ -79,7 +80,7 @@ def test_a_failed_read_of_the_history_leaves_a_job_its_revocations():
             if blobs and stream == "main":
                 raise StateServiceUnavailableError("The store is down.")
 
-        job._engine.gate.catch_up = lambda: None
+        engine_of(job).gate.catch_up = lambda: None
         store.fault = fail_after_the_snapshot
         with pytest.raises(StateServiceUnavailableError):
             job.memory.put("new", 1, source="sound", derived_from=[old])
@@ -93,7 +94,7 @@ def test_an_expiry_that_is_no_date_is_refused_before_it_can_trip_readers():
         job.memory.put("k", 1, source="s", ttl=1)
     data = Path("p.jsonl").read_bytes().replace(b"1800000001.0", b"-6.8e10")
     with stateward.open() as state:
-        application = Application(state._engine.runs, Rules(), stateward.AgentContext())
+        application = Application(engine_of(state).runs, Rules(), stateward.AgentContext())
         assert "out of range" in application.apply(data, "p.jsonl").refused[0]
         assert state.memory.list_states() == []
 
@@ -110,7 +111,7 @@ def test_an_effect_in_doubt_is_settled_but_not_tried_again_on_a_fallen_fact(was_
         with stateward.open() as state:
             state.register_kind(stateward.EffectKind("post", Nothing, post, lambda: was_done))
             rules, caller = Rules(effects=["post"]), stateward.AgentContext()
-            application = Application(state._engine.runs, rules, caller)
+            application = Application(engine_of(state).runs, rules, caller)
             return application.apply(Path("p.jsonl").read_bytes(), "p.jsonl")
 
     with stateward.open() as trusted:

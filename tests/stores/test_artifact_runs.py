@@ -3,6 +3,7 @@
 from contextlib import closing, contextmanager
 
 import pytest
+from support.inside import engine_of
 
 import stateward
 from stateward.stores import artifact
@@ -51,7 +52,7 @@ def test_a_resumed_run_that_saves_no_step_still_records_its_end(opened, interrup
         with state.run("long") as run:
             run.step("second", lambda: 1 / 0)
     with opened(interrupted.job()) as state:
-        (row,) = state._engine.runs.rows()
+        (row,) = engine_of(state).runs.rows()
     assert (row.state.status, row.state.epoch) == ("failed", 2)
 
 

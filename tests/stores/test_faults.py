@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.inside import engine_of
 from support.outages import contents, eventually, opened
 from support.proxy import Proxy
 from support.servers import KINDS, use
@@ -141,7 +142,7 @@ class TestEngine:
             return restarted.is_set()
 
         with stateward.open(server.url()) as state, ThreadPoolExecutor(1) as pool:
-            state._engine.log.backend.patience = 120  # A loaded machine restarts it slowly.
+            engine_of(state).log.backend.patience = 120  # A loaded machine restarts it slowly.
             worker = pool.submit(work)
             try:
                 wait_until(lambda: len(ran) > 10 or worker.done(), "steps")

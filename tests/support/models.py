@@ -14,6 +14,7 @@ from stateward.agent.events import Event
 from stateward.agent.model import Completion
 from stateward.agent.runner import Agent
 from stateward.agent.task import Task
+from support.inside import engine_of
 
 
 def call(tool, raw=None, /, **arguments):
@@ -70,7 +71,7 @@ def scripted_run(state, name, script=None, **settings):
     """A finished run of an agent, by default with two turns and a tool."""
     model = ScriptedModel(script or [call("remember", key="seen", value="yes"), "All is well."])
     chore = task(**{"tools": ["remember"], **settings})
-    return Agent(state._engine, chore, model=model).handle(Event(), name)
+    return Agent(engine_of(state), chore, model=model).handle(Event(), name)
 
 
 class ModelServer:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support.cli import cli, cli_json
 from support.fake_github import FakeGitHub, Reply
+from support.inside import engine_of
 from support.sync_github import SHA, App, Issuer, serve_branches
 from support.sync_world import HUB, World
 from support.webhook import Webhook
@@ -189,8 +190,8 @@ def test_check_keeps_one_issue_and_tells_the_webhook_once(github):
 
     def check(**limits):
         with world.open() as state:
-            found = health.measure(state._engine, **limits)
-            health.report(state._engine, found, issue=True)
+            found = health.measure(engine_of(state), **limits)
+            health.report(engine_of(state), found, issue=True)
         return [alert.kind for alert in found.alerts]
 
     issues = github.issues.issues[HUB]
@@ -271,7 +272,7 @@ def test_a_proposed_compensation_waits_for_approval(approved):
     world.command(lambda hub: hub.start(world.plan(), "x"))
     world.drain()
     with world.open() as state, state.run("agent") as run:
-        kinds.register(state._engine)
+        kinds.register(engine_of(state))
         receipt = run.propose(
             "undo", "sync_compensate", {"transaction": "x", "reason": "CI is red"}
         )
@@ -280,7 +281,7 @@ def test_a_proposed_compensation_waits_for_approval(approved):
     waiting = world.status("x")
     assert waiting.status == "applied" and "stateward approve" in waiting.remedy
     with world.open() as state:
-        state._engine.runs.answer("sync:x", approved=approved, by="ada")
+        engine_of(state).runs.answer("sync:x", approved=approved, by="ada")
     world.settle()
     ended = world.status("x")
     assert (ended.status, ended.remedy) == ("compensated" if approved else "applied", "")

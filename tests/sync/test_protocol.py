@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 from msgspec.structs import replace
+from support.inside import engine_of
 from support.sync_world import HUB, World
 from support.webhook import Webhook
 
@@ -34,7 +35,7 @@ def deeds(world):
 
 def events(world, repository, name):
     with world.open(repository) as state:
-        runs = state._engine.runs
+        runs = engine_of(state).runs
         commits = [c for row in runs.rows() for c in runs.read(row.name).stream.history()]
     payloads = [record.payload for commit in commits for record in commit.records]
     return [loads(p.data) for p in payloads if isinstance(p, Event) and p.name == name]
@@ -94,7 +95,7 @@ def test_snapshots_leave_a_wake_the_state_to_read_and_the_audit_every_transfer(m
     world.drain()
     world.receive(HUB, world.sent[1][1])
     with world.open() as state:
-        fold = state._engine.runs.read("sync:x").fold
+        fold = engine_of(state).runs.read("sync:x").fold
     assert len(fold.progress) + len(fold.checkpoints) <= 6  # Of 13.
     world.command(lambda hub: hub.compensate("x"))
     world.drain()
@@ -194,9 +195,9 @@ def test_a_command_that_was_cut_short_is_in_doubt_until_a_person_says():
     paused = world.status("x")
     assert (paused.status, statuses(world)) == ("paused", ["in_doubt"])
     with world.open("octo/t0") as state:
-        (row,) = state._engine.runs.rows()
+        (row,) = engine_of(state).runs.rows()
         assert f"stateward resolve {row.name}" in paused.reason
-        state._engine.runs.resolve(row.name, done=True)
+        engine_of(state).runs.resolve(row.name, done=True)
     world.command(lambda hub: hub.resume("x"))
     world.drain()
     assert (world.status("x").status, deeds(world)) == ("applied", ["do t0"])

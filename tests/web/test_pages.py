@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 import pytest
 from support.cli import cli, cli_json
 from support.clock import FakeClock
+from support.inside import engine_of
 from support.models import scripted_run
 from support.page import converse, furnish, order, release, transact, visiting, write_config
 
@@ -121,7 +122,7 @@ def test_what_a_run_made_of_a_revoked_fact_is_withheld(visitor):
 
 def test_a_damaged_run_says_so_and_shows_no_value(visitor):
     with stateward.open() as state:
-        stream = state._engine.runs.read("order-1042").stream.name
+        stream = engine_of(state).runs.read("order-1042").stream.name
     with closing(sqlite3.connect(".stateward/state.db")) as db, db:
         db.execute("UPDATE commits SET data = x'00' WHERE stream = ? AND position = 4", (stream,))
     assert "record is damaged" in visitor.get("/run", id="order-1042")
