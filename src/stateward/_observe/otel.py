@@ -5,14 +5,12 @@ quote either, never leaves this way.
 """
 
 import os
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from stateward import config, errors
-from stateward._observe import telemetry
 from stateward._util.extras import needs
 from stateward._util.redact import storable
 
@@ -32,7 +30,6 @@ _OUTCOMES: dict[type[BaseException], str] = {
 }
 _NOT_FAULTS = ("ok", "paused", "conflict", "interrupted")
 _NAMES = ("run", "step", "stream")
-_starting = threading.Lock()
 
 
 class Settings(config.Section, frozen=True):
@@ -41,8 +38,11 @@ class Settings(config.Section, frozen=True):
     service_name: str = "stateward"
 
 
-def start(section: Any, *, sealed: bool) -> None:
-    """With no section, the environment named a collector, perhaps for other programs' sake."""
+def wanted(section: Any) -> Settings | None:
+    """None if telemetry is off.
+
+    With no section, the environment named a collector, perhaps for other programs' sake.
+    """
     written = {"enabled": section} if isinstance(section, bool) else section
     settings = config.section(written, Settings, "telemetry")
     if settings.endpoint and not settings.endpoint.lower().startswith(("http://", "https://")):
@@ -52,17 +52,12 @@ def start(section: Any, *, sealed: bool) -> None:
         )
     foreign = section is None and _for_signal("traces", "PROTOCOL") == "grpc"
     disabled = foreign or _variable("SDK_DISABLED") == "true"
-    with _starting:
-        if settings.enabled and not disabled and not telemetry.observer:
-            try:
-                with needs("otel", "Telemetry"):
-                    telemetry.observer = Observer(*_providers(settings))
-            except errors.InvalidInputError as error:
-                if section is not None:
-                    raise
-                telemetry.logger("telemetry").info("%s", error)
-        if telemetry.observer and sealed:
-            telemetry.observer.hides_names = True
+    return settings if settings.enabled and not disabled else None
+
+
+def start(settings: Settings) -> "Observer":
+    with needs("otel", "Telemetry"):
+        return Observer(*_providers(settings))
 
 
 def _providers(settings: Settings) -> tuple[Any, Any]:

@@ -1,9 +1,12 @@
 """Logging, and the spans and metrics that are reported when OpenTelemetry is configured."""
 
 import os
+import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
+
+from stateward.errors import InvalidInputError
 
 if TYPE_CHECKING:
     import logging
@@ -14,6 +17,7 @@ _OFF: AbstractContextManager[Any] = nullcontext()
 _ENDPOINTS = [f"OTEL_EXPORTER_OTLP_{signal}ENDPOINT" for signal in ("", "TRACES_", "METRICS_")]
 
 observer: "Observer | None" = None
+_starting = threading.Lock()
 
 
 def logger(area: str) -> "logging.Logger":
@@ -25,10 +29,22 @@ def logger(area: str) -> "logging.Logger":
 
 def configure(section: Any, *, sealed: bool) -> None:
     """For the whole process. With no sign that telemetry is wanted, nothing is imported."""
-    if observer or section is not None or any(map(os.environ.get, _ENDPOINTS)):
-        from stateward._observe.otel import start
+    global observer
+    if not (observer or section is not None or any(map(os.environ.get, _ENDPOINTS))):
+        return
+    from stateward._observe import otel
 
-        start(section, sealed=sealed)
+    settings = otel.wanted(section)
+    with _starting:
+        try:
+            if settings and not observer:
+                observer = otel.start(settings)
+        except InvalidInputError as error:
+            if section is not None:
+                raise
+            logger("telemetry").info("%s", error)
+        if observer and sealed:
+            observer.hides_names = True
 
 
 def span(name: str, **attributes: str | int) -> AbstractContextManager[Any]:
