@@ -14,7 +14,8 @@ from stateward.stores.protocol import StateStoreClient
 if TYPE_CHECKING:
     from stateward.runs.kinds import EffectKind
     from stateward.runs.run import Run
-    from stateward.upkeep import Collected, Verified
+    from stateward.upkeep.gc import Collected
+    from stateward.upkeep.verify import Verified
 
 
 class State:
@@ -55,21 +56,21 @@ class State:
 
     def verify(self, heads: Iterable[str] = ()) -> "Verified":
         """Checks every commit. Each of `heads`, as returned before, must still be in the chain."""
-        from stateward import upkeep
+        from stateward.upkeep.verify import verify
 
-        return upkeep.verify(self._engine, [heads] if isinstance(heads, str) else heads)
+        return verify(self._engine, [heads] if isinstance(heads, str) else heads)
 
     def gc(self, *, older_than: Duration = 0) -> "Collected":
         """Records expiry, applies retention to runs that are at least that old, and compacts."""
-        from stateward import upkeep
+        from stateward.upkeep.gc import gc
 
-        return upkeep.gc(self._engine, seconds(older_than, "older_than"))
+        return gc(self._engine, seconds(older_than, "older_than"))
 
     def erase(self, key: str) -> None:
         """Removes every value that the key has had, and what runs recorded after seeing one."""
-        from stateward import upkeep
+        from stateward.upkeep.erase import erase
 
-        upkeep.erase(self._engine, key)
+        erase(self._engine, key)
 
     def close(self) -> None:
         self.__exit__(None, None, None)

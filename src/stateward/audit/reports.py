@@ -18,7 +18,8 @@ from stateward.log.log import MAIN
 from stateward.memory.index import RunRow
 from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext
-from stateward.upkeep import Progress, verify
+from stateward.upkeep.streams import Progress
+from stateward.upkeep.verify import verify
 
 EVERYTHING = Filter()
 PAGE = 50

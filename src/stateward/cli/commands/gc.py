@@ -6,7 +6,7 @@ from stateward._util.clock import seconds
 from stateward._util.wording import count
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import progress, show, show_json
-from stateward.upkeep import gc
+from stateward.upkeep.gc import gc
 
 if TYPE_CHECKING:
     from stateward.engine import Engine

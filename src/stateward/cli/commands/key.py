@@ -2,9 +2,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stateward import upkeep
 from stateward.cli.options import with_engine
 from stateward.cli.output import progress, say
+from stateward.upkeep import seal as sealing
 
 if TYPE_CHECKING:
     from stateward.engine import Engine
@@ -31,7 +31,7 @@ def seal(engine: "Engine") -> None:
       STATE_ENCRYPTION_KEY=... stateward key seal
     """
     with progress("Sealing stream") as tick:
-        upkeep.seal(engine, tick)
+        sealing.seal(engine, tick)
     say("The store is sealed. Every client now needs the key.")
     if engine.log.backend.guarantees.browsable:
         say("Git history still has the plain state. Copy the store to a new branch to shed it.")

@@ -266,7 +266,7 @@ def erase(engine: "Engine", key: str) -> None:
     Example:
       stateward state erase customer:7:address
     """
-    from stateward.upkeep import erase
+    from stateward.upkeep.erase import erase
 
     with progress("Searching run") as tick:
         runs = erase(engine, key, tick)

@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 from stateward._util.wording import count
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import progress, show, show_json
-from stateward.upkeep import verify
+from stateward.upkeep.verify import verify
 
 if TYPE_CHECKING:
     from stateward.engine import Engine

@@ -1,0 +1,24 @@
+"""Encrypting a store that was plain."""
+
+from stateward.engine import Engine
+from stateward.log.compaction import compact
+from stateward.upkeep.streams import Progress, attempts, fold_of
+
+
+def seal(engine: Engine, progress: Progress | None = None) -> None:
+    """Encrypts all that a plain store holds. If it is interrupted, run it again."""
+    log = engine.log
+    log.codec.sealing = True
+    try:
+        log.add_key()
+        for attempt in attempts(engine, progress):
+            if plain := [r for r in attempt.fold.attachments.values() if not r.header.key]:
+                attempt.take_over(upkeep=True)
+                for record in plain:
+                    attempt.attach(
+                        attempt.fetch(record.payload.ref), record.step, record.payload.ref
+                    )
+        for name in log.streams():
+            compact(log, name, fold_of(name))
+    finally:
+        log.codec.sealing = False

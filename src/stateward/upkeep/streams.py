@@ -1,0 +1,25 @@
+"""Going through every stream of a store."""
+
+from collections.abc import Callable, Iterator
+
+from stateward.engine import Engine
+from stateward.log.entries import Entries
+from stateward.log.fold import Fold
+from stateward.log.log import MAIN
+from stateward.memory.index import Index
+from stateward.runs.attempt import Attempt
+from stateward.runs.fold import RunFold
+
+Progress = Callable[[str], None]
+"""Is told the name of the stream at each piece of work."""
+
+
+def fold_of(stream: str) -> Callable[[], Fold]:
+    return Index if stream == MAIN else RunFold if stream.startswith("runs/") else Entries
+
+
+def attempts(engine: Engine, progress: Progress | None) -> Iterator[Attempt]:
+    for row in engine.runs.rows():
+        if progress:
+            progress(row.state.stream)
+        yield Attempt(engine.gate, row.name)
