@@ -14,11 +14,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from stateward._util.process import Child
 from stateward.errors import EffectNotDoneError, StateConflictError, StatewardError
 from stateward.log.records import Event
 from stateward.runs.run import Run
 from stateward.runs.signals import Terminated
-from stateward.shell.child import Child
 from stateward.shell.files import Snapshots
 from stateward.shell.recording import Recording, as_bytes, as_text, played
 from stateward.values import dumps, fingerprint, loads

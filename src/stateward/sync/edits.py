@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from stateward._util.clock import seconds
+from stateward._util.process import Child
 from stateward._util.redact import redact
 from stateward.errors import StatewardError
-from stateward.shell.child import Child
 from stateward.sync.clone import Clone, GitError
 from stateward.sync.plan import Commit, PullRequest, path_problem
 from stateward.sync.settings import Command, words
