@@ -1,8 +1,7 @@
-"""A command as a child process: shown live, signalled as a whole, and never left running.
+"""Runs a command in a process group of its own, so that a signal reaches all of a pipeline, once.
 
-The command gets a process group of its own, so that a signal reaches all of a pipeline, and only
-once. That would also let it outlive a SIGKILL of this process and race with the next attempt, so
-a watchdog kills the group if this process dies first.
+Such a group would outlive a SIGKILL of this process and race with the next attempt, so `Child`
+has a watchdog that kills the group if this process dies first.
 """
 
 import os
@@ -10,71 +9,64 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
 _WATCHDOG = 'read group || exit; read finished || kill -s KILL -- "-$group"'
 _PIPE_BYTES = 1024 * 1024
 
 
-class Child:
-    """`on_output` is called from other threads, with 1 or 2 and what was written there."""
+class Group(subprocess.Popen[bytes]):
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
+        super().__init__(command, start_new_session=True, **options)
 
-    def __init__(
-        self,
-        command: Sequence[str],
-        env: Mapping[str, str],
-        on_output: Callable[[int, bytes], None],
-        *,
-        cwd: str | None = None,
-        stdin: IO[bytes] | None = None,
-    ) -> None:
-        self._watchdog = None if sys.platform == "win32" else _start_watchdog()
-        try:
-            self._process = subprocess.Popen(
-                command,
-                cwd=cwd,
-                stdin=stdin,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                bufsize=0,
-                env=env,
-                start_new_session=True,
-            )
-        except OSError:
-            self._dismiss_watchdog(b"")
-            raise
-        if self._watchdog and self._watchdog.stdin:
-            self._watchdog.stdin.write(b"%d\n" % self._process.pid)
-        assert self._process.stdout and self._process.stderr
-        pipes = {1: self._process.stdout, 2: self._process.stderr}
-        self._pumps = [_Pump(number, pipe, on_output) for number, pipe in pipes.items()]
-
-    def wait(self, seconds: float) -> int | None:
+    def status(self, seconds: float | None = None) -> int | None:
         """The exit status as a shell gives it, or None if the command is still running."""
         try:
-            code = self._process.wait(seconds)
+            code = self.wait(seconds)
         except subprocess.TimeoutExpired:
             return None
         return 128 - code if code < 0 else code
 
-    def send(self, number: int) -> None:
+    def send(self, number: int) -> bool:
+        """Returns whether any of the group was left. Windows can only end its first process."""
+        # Of a group that has just ended, macOS says that it is not permitted.
         with suppress(ProcessLookupError, PermissionError):
             if sys.platform == "win32":
-                self._process.terminate()
+                self.terminate()
             else:
-                os.killpg(self._process.pid, number)
+                os.killpg(self.pid, number)
+                return True
+        return False
 
     def kill(self) -> None:
-        if sys.platform != "win32":
-            self.send(signal.SIGKILL)
-        self._process.kill()
-        self._process.wait()
+        """Ends the command, and what it left in the background."""
+        self.send(getattr(signal, "SIGKILL", signal.SIGTERM))
+        self.wait()
+
+
+class Child(Group):
+    """`on_output` is called from other threads, with 1 or 2 and what was written there."""
+
+    def __init__(
+        self, command: Sequence[str], on_output: Callable[[int, bytes], None], **options: Any
+    ) -> None:
+        self._watchdog = None if sys.platform == "win32" else _start_watchdog()
+        try:
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            super().__init__(command, bufsize=0, **pipes | options)
+        except OSError:
+            self._dismiss_watchdog(b"")
+            raise
+        if self._watchdog and self._watchdog.stdin:
+            self._watchdog.stdin.write(b"%d\n" % self.pid)
+        outputs = enumerate((self.stdout, self.stderr), 1)
+        self._pumps = [_Pump(number, pipe, on_output) for number, pipe in outputs if pipe]
 
     def close(self) -> None:
         """Waits for the last output. What a finished command left in the background may go on."""
-        if self._process.returncode is None:
+        if self.returncode is None:
             self.kill()
         self._dismiss_watchdog(b"\n")
         for pump in self._pumps:
@@ -85,14 +77,13 @@ class Child:
             self._watchdog.communicate(farewell)
 
 
-def _start_watchdog() -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
+def _start_watchdog() -> Group:
+    return Group(
         ["/bin/sh", "-c", _WATCHDOG],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         bufsize=0,
-        start_new_session=True,
     )
 
 

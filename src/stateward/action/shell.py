@@ -12,10 +12,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from stateward._util.process import Group
 from stateward.errors import InvalidInputError
 
 # After SIGTERM the runner waits 2.5 s, and the last upload needs some of that.
@@ -28,33 +28,24 @@ def run(command: str, environment: Mapping[str, str], folder: Path) -> int:
     # As an argument it would have a limit of length, and Windows would mangle its quotes.
     script = folder / f"{os.urandom(8).hex()}.sh"
     script.write_bytes(os.fsencode(command.replace("\r\n", "\n")))
-    child = subprocess.Popen(
+    child = Group(
         [bash, "--noprofile", "--norc", "-eo", "pipefail", script.as_posix()],
         env=environment,
         stdin=subprocess.DEVNULL,
-        start_new_session=True,
     )
     received = []
 
     def forward(number: int, frame: Any) -> None:
         received.append(number)
-        _signal(child, number)
+        if sys.platform != "win32":
+            child.send(number)
 
     # These stay in place afterwards, so that a late signal cannot cut short the last upload.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, forward)
-    status = child.wait()
+    status = child.status() or 0
     # bash can die of the signal while what it started is still saving.
     limit = time.monotonic() + _GRACE
-    while received and time.monotonic() < limit and _signal(child, 0):
+    while received and time.monotonic() < limit and child.send(0):
         time.sleep(0.02)
-    return status if status >= 0 else 128 - status
-
-
-def _signal(child: subprocess.Popen[bytes], number: int) -> bool:
-    """Returns whether any of the command was left."""
-    with suppress(OSError):
-        if sys.platform != "win32":
-            os.killpg(child.pid, number)
-            return True
-    return False
+    return status

@@ -142,7 +142,7 @@ class CommandStep:
 
         arguments, every = self._command.arguments, self._command.every
         try:
-            child = self._child = Child(arguments, _environment(key), on_output)
+            child = self._child = Child(arguments, on_output, env=_environment(key))
         except OSError as error:
             raise CommandNotStartedError(
                 f"Cannot run {arguments[0]!r}: {error.strerror}. For pipes and other shell syntax, "
@@ -153,7 +153,7 @@ class CommandStep:
             for number in self._signals:  # These came while it was starting.
                 child.send(number)
             due, heard = time.monotonic() + (every or math.inf), 0
-            while (status := child.wait(_POLL_SECONDS)) is None:
+            while (status := child.status(_POLL_SECONDS)) is None:
                 if every and len(self._signals) > heard:
                     # A command that ignores the signal must not use up the time that is left.
                     heard, due = len(self._signals), min(due, time.monotonic() + _GRACE_SECONDS)

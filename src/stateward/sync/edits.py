@@ -122,11 +122,11 @@ def run(
         stdin.write(msgspec.json.encode(given))
         stdin.seek(0)
         try:
-            child = Child(arguments, env, keep, cwd=folder, stdin=stdin)
+            child = Child(arguments, keep, env=env, cwd=folder, stdin=stdin)
         except OSError as error:
             raise Refusal(f"Cannot run {arguments[0]}: {error.strerror}.") from error
         with closing(child):
-            status = child.wait(seconds(command.timeout))
+            status = child.status(seconds(command.timeout))
     if status is None:
         raise UnfinishedError(f"{arguments[0]} ran past its time-out.")
     if status in _KILLED:

@@ -1,21 +1,19 @@
 """Runs an allowed command with no shell, no secrets, and limits on its time and output."""
 
-import contextlib
 import os
 import shutil
-import signal
 import subprocess
-import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import IO, Literal
+from typing import Literal
 
 import msgspec
 
 from stateward._observe.telemetry import logger
+from stateward._util.process import Child
 from stateward._util.redact import redact
 from stateward.agent.guard import sandbox as bubblewrap
 from stateward.agent.guard.allowlist import Allowlist
@@ -106,64 +104,38 @@ class CommandRunner:
         search_path = os.pathsep.join(self._search_path()) or os.defpath
         environment |= {"PATH": search_path, "HOME": home, "TMPDIR": home}
         environment |= {"NO_COLOR": "1", "TERM": "dumb"}
+        output = _Output()
+        streams = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
         try:
-            process = subprocess.Popen(
-                line,
-                cwd=self.workspace.root,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                bufsize=0,
-                start_new_session=True,
-            )
+            child = Child(line, output.add, cwd=self.workspace.root, env=environment, **streams)
         except OSError as error:
             raise InvalidInputError(f"{line[0]} cannot be started: {error.strerror}.") from error
-        assert process.stdout is not None
-        output = _Output(process.stdout)
         status = None
         deadline = time.monotonic() + self._timeout
-        try:
+        with closing(child):
             while status is None and output.size <= _FLOOD and time.monotonic() < deadline:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    status = process.wait(0.05)
-        finally:
-            _kill(process)
+                status = child.status(0.05)
+            child.kill()
         text, truncated = output.text()
         timed_out = status is None and output.size <= _FLOOD
         return CommandResult(status, text, truncated, timed_out, self.sandboxed)
 
 
-def _kill(process: "subprocess.Popen[bytes]") -> None:
-    """Ends the command, and what it left running in the background."""
-    if sys.platform != "win32":
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-    process.kill()
-    process.wait()
-
-
 class _Output:
-    """Drains a pipe, keeping its start and its end: a failure is usually explained last."""
+    """Keeps the start and the end: a failure is usually explained last."""
 
-    def __init__(self, pipe: IO[bytes]) -> None:
+    def __init__(self) -> None:
         self.size = 0
         self._head = self._tail = b""
-        self._reader = threading.Thread(target=self._drain, args=[pipe], daemon=True)
-        self._reader.start()
 
-    def _drain(self, pipe: IO[bytes]) -> None:
+    def add(self, stream: int, chunk: bytes) -> None:
         keep = 4 * _SHOWN + _MARGIN  # a character takes up to four bytes
-        with pipe:
-            while self.size <= _FLOOD and (chunk := pipe.read(65_536)):
-                room = keep - len(self._head)
-                self._head += chunk[:room]
-                self._tail = (self._tail + chunk[room:])[-keep:]
-                self.size += len(chunk)
+        room = keep - len(self._head)
+        self._head += chunk[:room]
+        self._tail = (self._tail + chunk[room:])[-keep:]
+        self.size += len(chunk)
 
     def text(self) -> tuple[str, bool]:
-        # Outside the sandbox, a child in a session of its own can hold the pipe open for ever.
-        self._reader.join(5)
         if self.size == len(self._head) + len(self._tail):
             start = end = _clean(self._head + self._tail)
             if len(start) <= _SHOWN:
