@@ -1,10 +1,8 @@
 """The files that `stateward init` writes for a task."""
 
-import re
-
 from stateward.agent.task import FOLDER, TEMPLATES
 from stateward.errors import InvalidInputError
-from stateward.github.workflows import CHECKOUT
+from stateward.github.workflows import render
 
 # For each choice, its tasks and its workflows.
 _CHOICES = {
@@ -25,7 +23,6 @@ agent: # Anybody can open an issue, and each costs tokens. A day is in UTC.
   daily_tokens: 1000000
   daily_tokens_per_author: 200000
 """
-_KEY = "STATE_ENCRYPTION_KEY: ${{ secrets.STATE_ENCRYPTION_KEY }}"
 
 
 def files(task: str, *, action: str, public: bool) -> dict[str, str]:
@@ -35,7 +32,10 @@ def files(task: str, *, action: str, public: bool) -> dict[str, str]:
     tasks, workflows = _CHOICES[task]
     return {
         ".github/stateward.yml": _CAPS * public + _PROPOSALS,
-        **{f"{FOLDER}/{name}.yml": _template("tasks", name) for name in tasks},
+        **{
+            f"{FOLDER}/{name}.yml": (TEMPLATES / "tasks" / f"{name}.yml").read_text("utf-8")
+            for name in tasks
+        },
         **{
             f".github/workflows/stateward-{name}.yml": _workflow(name, action, public)
             for name in (*workflows, "approvals")
@@ -43,18 +43,8 @@ def files(task: str, *, action: str, public: bool) -> dict[str, str]:
     }
 
 
-def _template(folder: str, name: str) -> str:
-    return (TEMPLATES / folder / f"{name}.yml").read_text(encoding="utf-8")
-
-
 def _workflow(name: str, action: str, public: bool) -> str:
-    text = _template("workflows", name).replace("%APPLY%\n", _template("workflows", "_apply"))
-    if name != "review":  # Only a pull request's event checks out another branch by itself.
-        text = re.sub(r"(?m)^ *ref: .*\n", "", text)
-    if not public:
-        text = re.sub(r"(?m)^ *%KEY%\n", "", text)
-        text = re.sub(r"(?m)^ *env:\n(?! {10})", "", text)
     # A run's spending counts once it is applied, so only runs in a queue see all of it.
     each = "" if public else "-${{ github.event.number || github.event.issue.number }}"
-    values = {"CHECKOUT": CHECKOUT, "ACTION": action, "KEY": _KEY, "EACH": each}
-    return re.sub(r"%([A-Z]+)%", lambda found: values[found[1]], text)
+    values = {"name": name, "action": action, "public": public, "each": each}
+    return render(f"agent/templates/workflows/{name}.yml", values)

@@ -2,12 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from importlib.resources import files as resources
-from textwrap import indent
 from typing import get_args
 
 from stateward.errors import InvalidInputError
-from stateward.github.workflows import CHECKOUT
+from stateward.github.workflows import render
 from stateward.sync.plan import check_repository
 from stateward.sync.settings import ORCHESTRATOR_WORKFLOW, TARGET_WORKFLOW, WORKFLOWS, Transport
 
@@ -19,14 +17,11 @@ def files(
     targets: Sequence[str],
     *,
     repository: str,
-    setup: str,
-    checkout: str = CHECKOUT,
+    action: str,
+    extras: str = "sync",
     transport: str = "workflow_dispatch",
 ) -> dict[str, str]:
-    """The files for `repository`. `setup` is the YAML of the steps that install Stateward.
-
-    Of `.github/stateward.yml` it gives only the `sync:` section.
-    """
+    """The files for `repository`. Of the config it gives only the `sync:` section."""
     hub, own = check_repository(orchestrator), check_repository(repository)
     names = _names(targets)
     if transport not in get_args(Transport):
@@ -38,21 +33,19 @@ def files(
         )
     if own != hub and own not in names:
         raise InvalidInputError(f"{repository} is neither the orchestrator nor one of the targets.")
-    steps = f"- uses: {checkout}\n  with:\n    persist-credentials: false\n"
-    called, setup = transport == "workflow_call", setup.strip() + "\n"
+    called = transport == "workflow_call"
+    values = {"names": names, "own": own, "called": called, "action": action, "extras": extras}
     made, section = {}, "sync:\n"
     if own == hub:
         if not names:
             raise InvalidInputError("An orchestrator needs at least one target.")
-        workflow = _fill("orchestrator", STEPS=steps + setup)
-        made[WORKFLOWS + ORCHESTRATOR_WORKFLOW] = workflow + called * _calls(names, steps + setup)
-        made[".github/sync/plan.yml"] = _plan(names)
+        made[WORKFLOWS + ORCHESTRATOR_WORKFLOW] = render("sync/templates/orchestrator.yml", values)
+        made[".github/sync/plan.yml"] = render("sync/templates/plan.yml", values)
         section += f"  transport: {transport}\n  targets:  # A plan can name no others.\n"
         section += "".join(f"    - {target}\n" for target in names)
     if own in names:
-        steps += f"    repository: {own}\n    token: ${{{{ secrets.token }}}}\n" * called
         template = "called" if called else "target"
-        made[WORKFLOWS + TARGET_WORKFLOW] = _fill(template, STEPS=steps + setup)
+        made[WORKFLOWS + TARGET_WORKFLOW] = render(f"sync/templates/{template}.yml", values)
         section += f"  repository: {own}  # A called workflow runs as its caller.\n" * called
         section += f"  orchestrator: {hub}\n"
     return {**made, ".github/stateward.yml": section}
@@ -103,26 +96,3 @@ def _names(targets: Sequence[str]) -> dict[str, str]:
         plain = name[0].isalpha() and name not in names.values()
         names[target] = name if plain else f"target{len(names) + 1}_{name}"
     return names
-
-
-def _plan(names: dict[str, str]) -> str:
-    first = next(iter(names.values()))
-    return _fill("plan") + "".join(
-        _fill("plan_first" if name == first else "plan_other", NAME=name, TARGET=t, FIRST=first)
-        for t, name in names.items()
-    )
-
-
-def _calls(names: dict[str, str], steps: str) -> str:
-    """A `uses:` cannot be computed, so each target gets a job."""
-    values = [{"TARGET": t, "NAME": name, "SECRET": name.upper()} for t, name in names.items()]
-    jobs = "".join(_fill("call", **value) for value in values)
-    receive = "".join(_fill("collect_step", **value) for value in values)
-    needs = ", ".join(f"call-{name}" for name in names.values())
-    return jobs + _fill("collect", NEEDS=needs, STEPS=steps + receive)
-
-
-def _fill(template: str, **values: str) -> str:
-    text = (resources(__package__) / "templates" / f"{template}.yml").read_text(encoding="utf-8")
-    text = re.sub(r"(?m)^( +)%STEPS%\n", lambda line: indent(values["STEPS"], line[1]), text)
-    return re.sub(r"%([A-Z]+)%", lambda name: values[name[1]], text)

@@ -112,11 +112,9 @@ def _parts(
                 "Transactions need --orchestrator, at least one --target, and --repository unless "
                 "this checkout's origin is on GitHub."
             )
-        setup = templates.installation(action, store or "")
+        setup = {"action": action, "extras": templates.sync_extras(store or "")}
         parts.append(
-            sync.files(
-                orchestrator, targets, repository=repository, setup=setup, transport=transport
-            )
+            sync.files(orchestrator, targets, repository=repository, transport=transport, **setup)
         )
         steps.append(sync.next_steps(orchestrator, targets, transport))
     return parts

@@ -29,7 +29,8 @@ jobs:
     outputs:
       reply: ${{ steps.sync.outputs.reply }}
     steps:
-      %STEPS%
+{% set other_repository = true %}
+{% include "sync/templates/_install.yml" %}
       - id: sync
         name: Perform or undo the request
         run: exec stateward sync receive > /dev/null

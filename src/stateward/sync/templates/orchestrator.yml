@@ -36,7 +36,7 @@ jobs:
     outputs:
       messages: ${{ steps.sync.outputs.messages }}
     steps:
-      %STEPS%
+{% include "sync/templates/_install.yml" %}
       - id: sync
         name: Take a reply, or do what is due
         run: exec stateward sync "$COMMAND"
@@ -77,7 +77,7 @@ jobs:
     outputs:
       messages: ${{ steps.sync.outputs.messages }}
     steps:
-      %STEPS%
+{% include "sync/templates/_install.yml" %}
       - id: sync
         name: Start, resume or compensate
         run: |
@@ -93,3 +93,6 @@ jobs:
           STATEWARD_SYNC_TOKEN: ${{ secrets.STATEWARD_SYNC_TOKEN }}
           STATEWARD_SYNC_APP_ID: ${{ vars.STATEWARD_SYNC_APP_ID }}
           STATEWARD_SYNC_APP_KEY: ${{ secrets.STATEWARD_SYNC_APP_KEY }}
+{% if called %}
+{% include "sync/templates/_calls.yml" %}
+{% endif %}

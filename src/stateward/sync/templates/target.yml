@@ -28,7 +28,7 @@ jobs:
     outputs:
       reply: ${{ steps.sync.outputs.reply }}
     steps:
-      %STEPS%
+{% include "sync/templates/_install.yml" %}
       - id: sync
         name: Perform or undo the request
         run: exec stateward sync receive > /dev/null
@@ -46,7 +46,7 @@ jobs:
     permissions:
       contents: read
     steps:
-      %STEPS%
+{% include "sync/templates/_install.yml" %}
       - name: Send the reply
         run: exec stateward sync reply
         env:

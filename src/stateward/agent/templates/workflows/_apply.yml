@@ -1,21 +1,22 @@
     runs-on: ubuntu-latest
     timeout-minutes: 15
     steps:
-      - uses: %CHECKOUT%
+      - uses: << checkout >>
         with:
+{# Only a pull request's event checks out another branch by itself. #}
+{% if name == "review" %}
           ref: ${{ github.event.repository.default_branch }} # for the rules in the config
+{% endif %}
           persist-credentials: false
       - id: apply
-        uses: %ACTION%
+        uses: << action >>
         with:
           mode: apply
-        env:
-          %KEY%
+{% include "github/templates/key_env.yml" %}
       - name: Ask for approval
         if: steps.apply.outputs.reason == 'approval'
-        uses: %ACTION%
+        uses: << action >>
         with:
           run: stateward agent approvals
           read-only: false
-        env:
-          %KEY%
+{% include "github/templates/key_env.yml" %}

@@ -27,12 +27,9 @@ jobs:
       pull-requests: write # to open what was approved
       actions: write # to continue the run that asked
     steps:
-      - uses: %CHECKOUT%
-        with:
-          persist-credentials: false
-      - uses: %ACTION%
+{% include "github/templates/checkout.yml" %}
+      - uses: << action >>
         with:
           run: stateward agent approvals
           read-only: false
-        env:
-          %KEY%
+{% include "github/templates/key_env.yml" %}

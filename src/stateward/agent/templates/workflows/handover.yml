@@ -25,19 +25,15 @@ jobs:
       contents: read
       actions: read # to find what a killed job left
     steps:
-      - uses: %CHECKOUT%
-        with:
-          persist-credentials: false
-      - uses: %ACTION%
+{% include "github/templates/checkout.yml" %}
+      - uses: << action >>
         with:
           run: stateward agent run analyst --input "area=$AREA"
           name: ${{ matrix.area }}
           series: analyst-${{ matrix.area }}
           extras: agent
         env:
-          STATEWARD_MODEL: ${{ vars.STATEWARD_MODEL }}
-          MODEL_API_KEY: ${{ secrets.MODEL_API_KEY }}
-          %KEY%
+{% include "agent/templates/workflows/_model.yml" %}
           AREA: ${{ matrix.area }}
 
   save-plans:
@@ -49,14 +45,11 @@ jobs:
       contents: write # to push the state's branch
       actions: read # to fetch the proposals
     steps:
-      - uses: %CHECKOUT%
-        with:
-          persist-credentials: false
-      - uses: %ACTION%
+{% include "github/templates/checkout.yml" %}
+      - uses: << action >>
         with:
           mode: apply
-        env:
-          %KEY%
+{% include "github/templates/key_env.yml" %}
 
   execute:
     needs: save-plans
@@ -66,18 +59,14 @@ jobs:
       contents: read
       actions: read # to find what a killed job left
     steps:
-      - uses: %CHECKOUT%
-        with:
-          persist-credentials: false
-      - uses: %ACTION%
+{% include "github/templates/checkout.yml" %}
+      - uses: << action >>
         with:
           run: stateward agent run executor
           name: executor
           extras: agent
         env:
-          STATEWARD_MODEL: ${{ vars.STATEWARD_MODEL }}
-          MODEL_API_KEY: ${{ secrets.MODEL_API_KEY }}
-          %KEY%
+{% include "agent/templates/workflows/_model.yml" %}
 
   apply:
     needs: execute
@@ -86,4 +75,4 @@ jobs:
       contents: write # to push the state's branch
       issues: write # to ask for approval
       actions: read # to fetch the proposals
-%APPLY%
+{% include "agent/templates/workflows/_apply.yml" %}

@@ -21,13 +21,10 @@ jobs:
       contents: write # to push the state's branch
       issues: read
     steps:
-      - uses: %CHECKOUT%
-        with:
-          persist-credentials: false
-      - uses: %ACTION%
+{% include "github/templates/checkout.yml" %}
+      - uses: << action >>
         with:
           run: stateward agent learn
           read-only: false
           extras: learn
-        env:
-          %KEY%
+{% include "github/templates/key_env.yml" %}

@@ -19,19 +19,15 @@ jobs:
       contents: read
       actions: read # to find what a killed job left
     steps:
-      - uses: %CHECKOUT%
-        with:
-          persist-credentials: false
-      - uses: %ACTION%
+{% include "github/templates/checkout.yml" %}
+      - uses: << action >>
         with:
           run: stateward agent run patrol
           series: patrol
           extras: agent
           deadline: 12m
         env:
-          STATEWARD_MODEL: ${{ vars.STATEWARD_MODEL }}
-          MODEL_API_KEY: ${{ secrets.MODEL_API_KEY }}
-          %KEY%
+{% include "agent/templates/workflows/_model.yml" %}
 
   apply:
     needs: work
@@ -41,4 +37,4 @@ jobs:
       issues: write # to ask for approval
       pull-requests: write # to open what was approved
       actions: write # to dispatch a continuation
-%APPLY%
+{% include "agent/templates/workflows/_apply.yml" %}

@@ -13,7 +13,7 @@ on:
 permissions: {}
 
 concurrency:
-  group: stateward-review%EACH%
+  group: stateward-review<< each >>
   queue: max
 
 jobs:
@@ -30,18 +30,14 @@ jobs:
       issues: read
       actions: read # to find what a killed job left
     steps:
-      - uses: %CHECKOUT%
-        with:
-          persist-credentials: false
-      - uses: %ACTION%
+{% include "github/templates/checkout.yml" %}
+      - uses: << action >>
         with:
           run: stateward agent run review
           extras: agent
           deadline: 12m
         env:
-          STATEWARD_MODEL: ${{ vars.STATEWARD_MODEL }}
-          MODEL_API_KEY: ${{ secrets.MODEL_API_KEY }}
-          %KEY%
+{% include "agent/templates/workflows/_model.yml" %}
 
   apply:
     needs: work
@@ -50,4 +46,4 @@ jobs:
       contents: write # to push the state's branch
       pull-requests: write # to post the review
       actions: write # to dispatch a continuation
-%APPLY%
+{% include "agent/templates/workflows/_apply.yml" %}

@@ -13,7 +13,7 @@ on:
 permissions: {}
 
 concurrency:
-  group: stateward-triage%EACH%
+  group: stateward-triage<< each >>
   queue: max
 
 jobs:
@@ -25,18 +25,14 @@ jobs:
       issues: read
       actions: read # to find what a killed job left
     steps:
-      - uses: %CHECKOUT%
-        with:
-          persist-credentials: false
-      - uses: %ACTION%
+{% include "github/templates/checkout.yml" %}
+      - uses: << action >>
         with:
           run: stateward agent run triage
           extras: agent,learn
           deadline: 12m
         env:
-          STATEWARD_MODEL: ${{ vars.STATEWARD_MODEL }}
-          MODEL_API_KEY: ${{ secrets.MODEL_API_KEY }}
-          %KEY%
+{% include "agent/templates/workflows/_model.yml" %}
 
   apply:
     needs: work
@@ -45,4 +41,4 @@ jobs:
       contents: write # to push the state's branch
       issues: write # to label and comment
       actions: write # to dispatch a continuation
-%APPLY%
+{% include "agent/templates/workflows/_apply.yml" %}

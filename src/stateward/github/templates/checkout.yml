@@ -1,0 +1,3 @@
+      - uses: << checkout >>
+        with:
+          persist-credentials: false

@@ -1,0 +1,4 @@
+{% if public %}
+        env:
+          STATE_ENCRYPTION_KEY: ${{ secrets.STATE_ENCRYPTION_KEY }}
+{% endif %}
