@@ -1,44 +1,105 @@
-"""Takes secrets out of text that is about to be logged, stored, posted or shown to a model."""
+"""Finds secrets in text that is about to be logged, stored, posted or shown to a model.
 
+A secret is a masked value, a known token shape, or the value of a variable whose name or
+randomness marks it as one (`credentials` decides). It is also found URL-quoted, escaped for JSON
+or Python, and in base64.
+
+    redact("token " + token)      # "token ***", for messages
+    split("token " + token)       # ["token ", Secret(token, "API_TOKEN", "")], for data
+    fill("API_TOKEN", "")         # that secret again, from today's environment
+
+Every function sees the environment as it is at the call, and is quick while it has not changed.
+"""
+
+import json
 import os
 import re
+import string
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+from urllib.parse import quote, quote_plus, unquote
+
+from stateward._util import credentials
 
 MASK = "***"
 
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|WEBHOOK|(^|_)KEYS?($|_)", re.IGNORECASE)
-_HARMLESS_NAME = re.compile(r"_(FILE|PATH|DIR|SOCK|ID)$|TOKENIZERS|_TOKENS$", re.IGNORECASE)
-_SHORTEST = 8  # Masking a shorter value would shred ordinary words.
-_SHAPES = (
-    r"\b(?:gh[pousr]_|github_pat_)[\w.-]{20,}"
-    r"|\bsk-[\w-]{20,}"
-    r"|\bxox[abprs]-[\w-]{10,}"
-    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b"
-    r"|(?<![\w-])eyJ[\w-]{10,}\.[\w-]{10,}\.[\w-]{10,}"
-    r"|(?<=hooks\.slack\.com/)[\w/]{20,}"
-    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=:,\\]*(?:-----END [A-Z ]{0,20}KEY-----)?"
-    r"|(?<=://)[^\s/:@]{0,200}:[^\s/@]{1,500}(?=@)"
-)
+
+class Secret(NamedTuple):
+    text: str
+    """As it stands in the text that was split."""
+
+    variable: str | None = None
+    """None if no variable can give it back: a mere shape, or a masked value that none holds."""
+
+    form: str = ""
+    """Which piece of the variable's value it is, and how it is encoded. Safe to store."""
 
 
-def secrets() -> list[str]:
-    """The values of environment variables whose names say that they are secret, longest first."""
-    values = {
-        part.strip()
-        for name, value in os.environ.items()
-        if _SECRET_NAME.search(name) and not _HARMLESS_NAME.search(name)
-        for part in (value, *value.split(","))
-    }
-    return sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
+def variables() -> Mapping[str, str]:
+    """The environment variables that hold a secret. The same object until one of them changes."""
+    return _known().variables
+
+
+def mask(value: str) -> None:
+    """Makes `value` a secret for the rest of this process."""
+    if value.strip():
+        _masked.add(value.strip())
+
+
+def split(text: str) -> list[str | Secret]:
+    """Plain parts and secrets, which joined give `text`. With no secret, that is `[text]`."""
+    spans = _spans(text)
+    if not spans:
+        return [text]
+    pieces: list[str | Secret] = []
+    done = 0
+    for start, secret in sorted(spans, key=lambda span: (span[0], -len(span[1].text))):
+        end = start + len(secret.text)
+        if start > done:
+            pieces.append(text[done:start])
+        if end > done:
+            pieces.append(secret if start >= done else Secret(text[done:end]))
+            done = end
+    return [*pieces, text[done:]] if done < len(text) else pieces
+
+
+def find(text: str) -> Secret | None:
+    """The first secret in `text`."""
+    return next((piece for piece in split(text) if isinstance(piece, Secret)), None)
+
+
+def fill(variable: str, form: str = "") -> str | None:
+    """The text of a `Secret`, made from the variable's value now. None if it cannot be."""
+    part, _, encoding = form.partition(":")
+    value = credentials.parts(os.environ.get(variable, "")).get(part)
+    if not value:
+        return None
+    if encoding.startswith("base64:"):
+        before, _, after = encoding.removeprefix("base64:").partition("|")
+        return b64encode(_bytes(before + value + after)).decode()
+    return _ENCODINGS[encoding](value) if encoding in _ENCODINGS else None
 
 
 def redact(text: str, known: list[str] | None = None) -> str:
-    """Masks this process's secrets, and whatever has the shape of a well-known credential.
-
-    For many texts, pass `secrets()` as `known`, to search the environment only once.
-    """
-    for secret in secrets() if known is None else known:
+    """`text` with `***` for each secret. For people and models to read, never to keep as data."""
+    for secret in known or ():
         text = text.replace(secret, MASK)
-    return re.sub(_SHAPES, MASK, text)
+    shown = "".join(piece if isinstance(piece, str) else MASK for piece in split(text))
+    # The name before a URL's password may be a credential too, such as an access key's id.
+    return text if shown == text else re.sub(r"://[^\s/:@]{0,200}:\*\*\*@", f"://{MASK}@", shown)
+
+
+def secrets() -> list[str]:
+    return sorted(variables().values(), key=len, reverse=True)
+
+
+def bare_url(text: str) -> str:
+    """For text known to be a URL, even a malformed one: drops all that could be a credential."""
+    text = re.sub(r"(?<=://)\S*@", "", text)
+    return re.sub(
+        r"(?i)([?&][\w-]*(?:password|secret|token|key|sig)[\w-]*=)[^&\s]*", rf"\1{MASK}", text
+    )
 
 
 def storable(text: str) -> str:
@@ -48,3 +109,109 @@ def storable(text: str) -> str:
 
 def summary(error: BaseException) -> str:
     return storable(f"{type(error).__name__}: {error}".removesuffix(": "))
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+# The names are stored, as part of `Secret.form`.
+_ENCODINGS: dict[str, Callable[[str], str]] = {
+    "": str,
+    "url": lambda value: quote(_bytes(value), safe=""),
+    "path": lambda value: quote(_bytes(value)),
+    "query": lambda value: quote_plus(_bytes(value)),
+    "unquoted": unquote,
+    "json": lambda value: json.dumps(value)[1:-1],
+    "repr": lambda value: repr(value)[1:-1],
+    "shell": lambda value: value.replace("'", "'\\''"),
+}
+_BASE64 = string.ascii_letters + string.digits + "+/"
+_LONGEST_USER = 400
+
+
+class _Known(NamedTuple):
+    environment: Mapping[str, object]
+    masks: int
+    variables: dict[str, str]
+    spellings: dict[str, Secret]
+    in_base64: dict[str, Secret]
+
+
+_masked: set[str] = set()
+_cache = _Known({}, 0, {}, {}, {})
+
+
+def _known() -> _Known:
+    global _cache
+    # Comparing the undecoded dictionary is a hundred times quicker than reading `os.environ`.
+    environment = getattr(os.environ, "_data", os.environ)
+    known = _cache
+    if known.environment != environment or known.masks != len(_masked):
+        known = _cache = _survey(dict(environment), set(_masked), known)
+    return known
+
+
+def _survey(environment: Mapping[str, object], masked: set[str], old: _Known) -> _Known:
+    found = {
+        name: value
+        for name, value in sorted(os.environ.copy().items())
+        if value.strip() in masked or credentials.is_secret(name, value)
+    }
+    sources = [*found.items(), *((None, value) for value in masked)]
+    pieces = [
+        Secret(text, name, part if name else "")
+        for name, value in sources
+        for part, text in credentials.parts(value).items()
+    ]
+    spellings: dict[str, Secret] = {}
+    in_base64: dict[str, Secret] = {}
+    # Where two spell the same, a variable is preferred to a mask, and a whole value to a piece.
+    for piece in sorted(pieces, key=lambda piece: (piece.variable is None, piece.form != "")):
+        for encoding, encode in _ENCODINGS.items():
+            form = f"{piece.form}:{encoding}".removesuffix(":") if piece.variable else ""
+            text = encode(piece.text)
+            spellings.setdefault(text, Secret(text, piece.variable, form))
+        data = _bytes(piece.text)
+        for shift in range(3 if len(data) >= 8 else 0):
+            # Whole groups of three bytes encode the same, whatever stands before and after.
+            groups = data[shift : len(data) - (len(data) - shift) % 3]
+            in_base64.setdefault(b64encode(groups).decode(), piece)
+    same = old.variables if found == old.variables else found
+    return _Known(environment, len(masked), same, spellings, in_base64)
+
+
+def _spans(text: str) -> list[tuple[int, Secret]]:
+    known = _known()
+    spans = []
+    for spelling, secret in known.spellings.items():
+        if spelling in text:
+            spans += [(start, secret) for start in _places(spelling, text)]
+    for middle, secret in known.in_base64.items():
+        if middle in text:
+            spans += [_encoded(text, at, middle, secret) for at in _places(middle, text)]
+    return spans + [(start, Secret(text[start:end])) for start, end in credentials.shapes(text)]
+
+
+def _places(part: str, text: str) -> Iterator[int]:
+    start = text.find(part)
+    while start >= 0:
+        yield start
+        start = text.find(part, start + len(part))
+
+
+def _encoded(text: str, at: int, middle: str, secret: Secret) -> tuple[int, Secret]:
+    """Widens a match to the base64 round it, which can be filled in if it is a plain login."""
+    left = max(0, at - _LONGEST_USER)
+    start = left + len(text[left:at].rstrip(_BASE64))
+    rest = text[at + len(middle) : at + len(middle) + _LONGEST_USER]
+    end = at + len(middle) + len(rest) - len(rest.lstrip(_BASE64).removeprefix("=").lstrip("="))
+    whole = text[start:end]
+    try:
+        before, found, after = b64decode(whole).decode().partition(secret.text)
+    except ValueError:
+        return start, Secret(whole)
+    is_login = re.fullmatch(r"([\w.@+-]*:)?\|(\n|:|:x-oauth-basic)?", f"{before}|{after}")
+    if secret.variable and found and is_login and not find(before):
+        return start, Secret(whole, secret.variable, f"{secret.form}:base64:{before}|{after}")
+    return start, Secret(whole)

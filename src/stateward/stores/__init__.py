@@ -4,6 +4,7 @@ import re
 from importlib import import_module
 
 from stateward._util.extras import needs
+from stateward._util.redact import bare_url as redact
 from stateward.errors import InvalidInputError
 from stateward.stores.protocol import Guarantees, Note, Page, StateStoreClient
 
@@ -51,11 +52,3 @@ def _scheme(url: str) -> str:
             f"git+https://github.com/OWNER/REPO. The schemes are: {', '.join(_SCHEMES)}."
         )
     return match[1].lower()
-
-
-def redact(text: str) -> str:
-    """Takes the credentials out of every URL in `text`."""
-    text = re.sub(r"(?<=://)\S*@", "", text)
-    return re.sub(
-        r"(?i)([?&][\w-]*(?:password|secret|token|key|sig)[\w-]*=)[^&\s]*", r"\1***", text
-    )

@@ -1,0 +1,164 @@
+import json
+import random
+import string
+from base64 import b64encode
+from urllib.parse import quote, quote_plus
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stateward._util import redact as redactor
+from stateward._util.redact import Secret, fill, find, mask, redact, split, variables
+
+COMMIT = "9fceb02d0ae598e95dc970b74767f19372d61af8"
+AWKWARD = 'tr0ub4dor &/"3+é'
+
+
+@pytest.fixture(autouse=True)
+def no_masks(monkeypatch):
+    monkeypatch.setattr(redactor, "_masked", set())
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(
+            (name, "plain-words-only")
+            for name in (
+                *("GH_PAT", "DB_PASS", "MYSQL_PWD", "PGPASSWORD", "NPM_AUTH", "SENTRY_DSN"),
+                *("MAPS_APIKEY", "STRIPE_KEY", "INPUT_GITHUB-TOKEN", "npm_config__authToken"),
+            )
+        ),
+        ("DB_PASSWORD", "hunter2"),
+        ("AWS_SECRET_ACCESS_KEY", "/Jalr7UtnFEMI/K7MDENG/bPxRfiCYz3Qm8LpW1x"),
+        ("DATABASE_URL", "postgresql://app:pw@db/app"),
+        ("ALERT_WEBHOOK_URL", "https://chat.example/in/abc"),
+        ("UPSTREAM", "q7Zr2LxV9mKd4TbW8nHs"),
+        ("DATADOG", "5f2a91c7e04be1a09c77aa31d3b86e42"),
+    ],
+)
+def test_a_variable_is_secret_by_its_name_or_its_value(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert split(f"a {value} b") == ["a ", Secret(value, name), " b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("LLM", "claude-sonnet-4-5-20250929"),
+        ("LLM", "Qwen/Qwen2.5-Coder-32B-Instruct-GPTQ-Int4"),
+        ("TOKENIZER", "bert-base-uncased"),
+        ("MAX_OUTPUT_TOKENS", "10000000"),
+        ("BASE", COMMIT),
+        ("RELEASE", f"app-{COMMIT}"),
+        ("JOB", "3f2b8c1e-9d4a-4e7b-a1c6-5e8f0d2b7a93"),
+        ("STATEWARD_RUN", "01JH8Z3K7Q2M9X4T6B1N5R8W0C"),
+        ("STATEWARD_IDEMPOTENCY_KEY", "5f2a91c7e04be1a09c77aa31d3b86e42"),
+        ("OLDPWD", "/home/runner/work"),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "/home/runner/gha-creds-5f2a91c7e04be1a0.json"),
+        ("TOKEN_URL", "https://login.example/oauth2/token"),
+        ("ORIGIN", "ssh://git@github.com/octo/app"),
+        ("GIT_AUTHOR_EMAIL", "mona@example.com"),
+        ("SORT_KEY", "created_at"),
+        ("POSTGRES_PASSWORD", "postgres"),
+        ("HANDLER", "CreateOrderFromCartV2Handler"),
+        ("STARTED", "2026-03-04T10:20:30.123456Z"),
+    ],
+)
+def test_an_ordinary_setting_is_no_secret(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert name not in variables()
+    assert split(value) == [value]
+
+
+def test_nearly_every_generated_key_is_known_by_its_randomness(monkeypatch):
+    chance, missed = random.Random(1), 0
+    for alphabet in (string.ascii_letters + string.digits + "-_", "0123456789abcdef"):
+        for _ in range(100):
+            monkeypatch.setenv("UPSTREAM", "".join(chance.choices(alphabet, k=32)))
+            missed += "UPSTREAM" not in variables()
+    assert missed <= 2
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("use ghp_" + "a1" * 18 + ".", "use ***."),
+        ("redis://db?password=pw&x=1", "redis://db?password=***&x=1"),
+        ("https://0a1b2c3d4e@github.com/o/r", "https://***@github.com/o/r"),
+        ("postgres://app:p@ss@db/app", "postgres://***@db/app"),
+        ("(https://x/a?v=1&X-Amz-Signature=0a1b2c3d4e)", "(https://x/a?v=1&X-Amz-Signature=***)"),
+        ("Authorization: Bearer 0a1b2c3d4e5f6a7b8c", "Authorization: Bearer ***"),
+        ("-----BEGIN PRIVATE KEY-----\nMIIEvQIBADAN\n-----END PRIVATE KEY-----\n", "***\n"),
+        ("https://x/list?page_token=0a1b2c3d4e&key=customer&design=modernist", None),
+        ("postgres://user:${PASSWORD}@db and postgres://user:password@db", None),
+        ("a task-0123456789-0123456789-x, sk-learn-and-other-libraries", None),
+    ],
+)
+def test_shapes(text, shown):
+    assert redact(text) == (shown or text)
+    assert all(piece.variable is None for piece in split(text) if isinstance(piece, Secret))
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        str,
+        quote,
+        quote_plus,
+        json.dumps,
+        lambda value: "Authorization: Basic " + b64encode(f"me:{value}".encode()).decode(),
+        lambda value: b64encode(f"x-access-token:{value}".encode()).decode(),
+        lambda value: b64encode(f"bot:{value}".encode()).decode(),
+        lambda value: b64encode(f"{value}\n".encode()).decode(),
+    ],
+)
+def test_an_encoded_secret_is_filled_in_with_the_variables_new_value(monkeypatch, encode):
+    monkeypatch.setenv("API_TOKEN", AWKWARD)
+    pieces = split(f"<{encode(AWKWARD)}>")
+    monkeypatch.setenv("API_TOKEN", "another/one é")
+    filled = [p if isinstance(p, str) else fill(p.variable, p.form) for p in pieces]
+    assert "".join(filled) == f"<{encode('another/one é')}>"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "first-of-two,inner-piece-77",
+        "first line\ninner-piece-77\n",
+        "postgresql://app:inner-piece-77@db/app",
+        '{"type": "service_account", "password": "inner-piece-77"}',
+        "Server=db;Password=inner-piece-77;",
+        "Bearer inner-piece-77",
+    ],
+)
+def test_a_piece_of_a_secret_is_one_too(monkeypatch, value):
+    monkeypatch.setenv("APP_SECRET", value)
+    plain, secret = split("service_account inner-piece-77")
+    assert (plain, fill(secret.variable, secret.form)) == ("service_account ", "inner-piece-77")
+
+
+def test_a_secret_inside_other_base64_is_found(monkeypatch):
+    monkeypatch.setenv("API_TOKEN", AWKWARD)
+    for indent in range(3):
+        assert redact(b64encode(f"{' ' * indent}a {AWKWARD} b".encode()).decode()) == "***"
+
+
+def test_changes_to_the_environment_and_masks_count_at_once(monkeypatch):
+    monkeypatch.setenv("TICKET", "opensesame")
+    assert find("opensesame") is None
+    mask("opensesame")
+    assert find("opensesame") == Secret("opensesame", "TICKET")
+    monkeypatch.delenv("TICKET")
+    assert find("opensesame") == Secret("opensesame")
+    assert fill("TICKET") is None
+
+
+@given(st.lists(st.sampled_from(["abcd1234", "1234wxyz", "wxyz", "://a:", "@", " ", "ghp_"])))
+def test_the_pieces_join_to_the_text_and_no_plain_one_has_a_secret(words):
+    mask("abcd1234")
+    mask("1234wxyz")
+    pieces = split("".join(words))
+    assert "".join(p if isinstance(p, str) else p.text for p in pieces) == "".join(words)
+    assert not any("abcd1234" in p or "1234wxyz" in p for p in pieces if isinstance(p, str))
