@@ -66,7 +66,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("state:\n\tcompression: gzip", "line 2"),
         ("!!python/object/apply:os.getpid []", "constructor"),
         ("- a list", "Expected `object`"),
-        (b"\xff\xff\xff", "not valid YAML"),
+        (b"\xff\xff\xff", "not UTF-8"),
         ("[" * 5000, "nested"),
         (BOMB, "more than"),
         ("#" * 1_000_001, "limit"),

@@ -74,7 +74,7 @@ CASES = {
     "YAML aliases": lambda: read_yaml(doubling("[*, *]")),
     "YAML merges": lambda: read_yaml(doubling("{<<: [*, *]}")),
     "YAML aliases of long text": lambda: read_yaml(f"[&a {'x' * 100_000}{', *a' * 10_000}]"),
-    "YAML number in base 60": lambda: read_yaml("1" + ":59" * 300_000),
+    "long YAML number": lambda: read_yaml("1" * 900_000),
     "endless file": lambda: documents.read_yaml("/dev/zero"),
     "large frame": lambda: read_archive(archive_file._FRAME.pack(b"S", 1, 1, 2**32 - 1)),
 }

@@ -1,13 +1,14 @@
-"""Reads the YAML and JSON that users write, with one set of limits and messages."""
+"""Reads the text, YAML and JSON that users write, with one set of limits and messages."""
 
 import json
 import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import msgspec
+import webencodings
 
 from stateward.errors import InvalidInputError
 
@@ -17,6 +18,7 @@ MAX_YAML_BYTES = 1_000_000
 _MAX_NESTING = 100
 _MAX_NODES = 200_000  # Aliases let a small file stand for a huge one.
 _NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?"
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
@@ -30,6 +32,21 @@ def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
     return data
 
 
+def decode(data: bytes | str, where: str) -> str:
+    """UTF-8, or what a byte order mark says."""
+    try:
+        return data if isinstance(data, str) else webencodings.decode(data, "utf-8", "strict")[0]
+    except UnicodeError:
+        raise InvalidInputError(f"{where} is not UTF-8 text. Save it as that.") from None
+
+
+def open_text(path: str | os.PathLike[str]) -> TextIO:
+    """As `decode`, for a file of any size. What cannot be decoded is replaced."""
+    with open(path, "rb") as file:
+        marked = webencodings.decode(file.read(3), "utf-8")[1].name.startswith("utf-16")
+    return open(path, encoding="utf-16" if marked else "utf-8-sig", errors="replace", newline="\n")
+
+
 def parse_json(data: bytes | str, where: str) -> Any:
     """Refuses a repeated key, where other readers would silently keep one of the two."""
 
@@ -41,8 +58,9 @@ def parse_json(data: bytes | str, where: str) -> Any:
             found[key] = value
         return found
 
+    text = decode(data, where)
     try:
-        return json.loads(data, object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=unique)
     except RecursionError:
         raise InvalidInputError(f"{where} is nested too deeply.") from None
     except ValueError as error:
@@ -54,82 +72,64 @@ def read_yaml(path: str | os.PathLike[str], *, expand: bool = False) -> Any:
 
 
 def parse_yaml(data: bytes | str, where: str, *, expand: bool = False) -> Any:
-    """Dates stay text. With `expand`, `${NAME}` comes from the environment, and `$${` is `${`."""
-    import yaml
+    """With `expand`, `${NAME}` comes from the environment, and `$${` is `${`."""
+    return load_yaml(decode(data, where), where, expand=expand)[0]
 
-    class Loader(yaml.SafeLoader):
-        def fetch_flow_collection_start(self, token: Any) -> None:
-            if self.flow_level >= _MAX_NESTING:  # The scanner's cost is the square of this.
-                raise RecursionError
-            super().fetch_flow_collection_start(token)
 
-        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-            node = super().compose_mapping_node(anchor)
-            seen = set()
-            for key, _ in node.value:
-                if isinstance(key, yaml.ScalarNode):
-                    if key.value in seen:
-                        line = key.start_mark.line + 1
-                        raise ValueError(f"the key {key.value!r} is repeated on line {line}")
-                    seen.add(key.value)
-            return node
+def load_yaml(text: str, where: str, *, expand: bool = False) -> tuple[Any, Any]:
+    """The value, by YAML 1.2, and its tree of nodes, which know their places in the text."""
+    from ruamel.yaml import YAML, composer, error
 
-        def construct_document(self, node: yaml.Node) -> Any:
-            _require_small(node)
-            return super().construct_document(node)
-
-    def as_typed(loader: Loader, node: yaml.ScalarNode) -> str:
-        return loader.construct_scalar(node)
-
-    def number(loader: Loader, node: yaml.ScalarNode) -> Any:
-        """Only as JSON spells one. YAML would read 0123 in base 8, and 1:30 in base 60."""
-        text = as_typed(loader, node)
-        return json.loads(text) if re.fullmatch(_NUMBER, text) else text
-
-    Loader.add_constructor("tag:yaml.org,2002:timestamp", as_typed)
-    Loader.add_constructor("tag:yaml.org,2002:int", number)
-    Loader.add_constructor("tag:yaml.org,2002:float", number)
-
-    def walk(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: walk(value) for key, value in node.items()}
-        if isinstance(node, list):
-            return [walk(item) for item in node]
-        if isinstance(node, str):
-            # Joins an escaped pair of surrogates, as JSON writes an emoji, and refuses a half.
-            node = node.encode("utf-16", "surrogatepass").decode("utf-16")
-        return _expand(node, where) if expand and isinstance(node, str) else node
-
+    loader = YAML(typ="safe", pure=True)
+    loader.max_depth, loader.composer.warn_double_anchors = _MAX_NESTING, False
     try:
-        return walk(yaml.load(data, Loader))
+        root = loader.compose(text)
+        for node in _nodes(root):
+            _prepare(node, where, expand)
+        return root and loader.constructor.construct_document(root), root
     except InvalidInputError:
         raise
-    except RecursionError:
+    except (RecursionError, composer.MaxDepthExceededError):
         raise InvalidInputError(f"{where} is nested too deeply.") from None
-    except yaml.MarkedYAMLError as error:
+    except error.MarkedYAMLError as failure:
         # The library's own message quotes the line, which may hold a secret.
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise InvalidInputError(f"{where}, line {line}: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, AttributeError, LookupError) as error:
-        raise InvalidInputError(f"{where} is not valid YAML: {error}.") from error
+        line = failure.problem_mark.line + 1 if failure.problem_mark else "?"
+        raise InvalidInputError(f"{where}, line {line}: {failure.problem}.") from None
+    except (error.YAMLError, ValueError, TypeError, LookupError, AssertionError) as failure:
+        raise InvalidInputError(f"{where} is not valid YAML: {failure}.") from failure
 
 
-def _require_small(root: Any) -> None:
-    """Counts a part each time that an alias names it, and long text as many values."""
-    budget, waiting = _MAX_NODES, [root]
+def _nodes(root: Any) -> list[Any]:
+    """The limit counts a part each time that an alias names it, and long text as many values."""
+    budget, waiting, found = _MAX_NODES, [root] if root else [], set()
     while waiting:
-        node = waiting.pop()
+        found.add(node := waiting.pop())
         if node.id == "scalar":
             budget -= len(node.value) // 100
-            # The cost of reading one is the square of its length.
-            if node.tag.endswith((":int", ":float")) and len(node.value) > 200:
-                raise ValueError(f"the number on line {node.start_mark.line + 1} is too long")
         else:
             parts = node.value if node.id == "sequence" else [n for p in node.value for n in p]
             budget -= len(parts)
             waiting += parts
         if budget < 0:
             raise ValueError(f"it stands for more than {_MAX_NODES:,} values")
+    return sorted(found, key=lambda node: node.start_mark.index)
+
+
+def _prepare(node: Any, where: str, expand: bool) -> None:
+    if node.id == "mapping":
+        seen = set()
+        for key in (key for key, _ in node.value if key.id == "scalar"):
+            if key.value in seen:
+                line = key.start_mark.line + 1
+                raise ValueError(f"the key {key.value!r} is repeated on line {line}")
+            seen.add(key.value)
+    elif node.id == "scalar":
+        # Joins an escaped pair of surrogates, as JSON writes an emoji, and refuses a half.
+        text = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        node.value = _expand(text, where) if expand else text
+        # A date stays text, and so does a number that JSON would not spell so, such as 0123.
+        if node.tag.endswith((":int", ":float", ":timestamp")) and not re.fullmatch(_NUMBER, text):
+            node.tag = "tag:yaml.org,2002:str"
 
 
 def convert(raw: Any, kind: type[T], where: str) -> T:
@@ -154,6 +154,8 @@ def _tidy(raw: Any, info: Any) -> Any:
                 raw = _tidy(raw, option)
     elif isinstance(info, kinds.LiteralType) and isinstance(raw, str):
         return _choice(raw, info.values)
+    elif isinstance(info, kinds.BoolType) and isinstance(raw, str):
+        return _SWITCHES.get(raw.strip().lower(), raw)
     elif isinstance(info, kinds.StrType) and type(raw) is int:
         return str(raw)
     elif isinstance(info, kinds.IntType | kinds.FloatType) and isinstance(raw, str):
@@ -168,19 +170,23 @@ def _tidy(raw: Any, info: Any) -> Any:
     return raw
 
 
-def _choice(raw: str, choices: Sequence[Any]) -> str:
+def _choice(raw: str, choices: Sequence[Any]) -> str | bool:
     spelled = raw.strip().lower()
     for each in (spelled, spelled.replace("-", "_")):
-        if each in (*choices, "true", "false"):  # The setting may also be a switch.
-            return each
+        if each in (*choices, *_SWITCHES):  # The setting may also be a switch.
+            return each if each in choices else _SWITCHES[each]
     raise InvalidInputError(f"{raw[:100]!r} is not one of {', '.join(map(str, choices))}")
+
+
+def setting_name(key: Any) -> str:
+    return str(key).strip().lower().replace("-", "_")
 
 
 def _tidy_section(raw: dict[Any, Any], fields: dict[str, Any]) -> dict[Any, Any]:
     """A key with nothing after it counts as absent, unless null is a value that it can have."""
     tidy = {}
     for key, value in raw.items():
-        name = str(key).strip().lower().replace("-", "_")
+        name = setting_name(key)
         if name not in fields:
             tidy[key] = value
         elif name in tidy:

@@ -48,7 +48,7 @@ def _editor(text: str, version: str, *, problem: str = "", found: Preview | None
     return render_template(
         "policy.html",
         path=str(file.path),
-        first_line=file.split().before.count("\n") + 1,
+        first_line=file.split().first_line,
         text=text,
         version=version,
         problem=problem,

@@ -12,35 +12,23 @@ from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
 
-import yaml
 from msgspec import Struct
 from msgspec.structs import replace
-from yaml.reader import Reader
 
 from stateward import config
 from stateward._util.documents import MAX_YAML_BYTES, parse_yaml, read_bytes
+from stateward._util.sections import Sections
 from stateward.errors import InvalidInputError, StateConflictError
 from stateward.memory import policy
 
 
 class Split(Struct):
-    """A file's text, round its policy."""
-
-    before: str
     section: str
-    after: str
-    encoding: str
-    newline: str
+    first_line: int
 
     @property
     def version(self) -> str:
         return sha256(self.section.encode()).hexdigest()
-
-    def holding(self, section: str) -> bytes:
-        lines = section.replace("\r\n", "\n").rstrip("\n")
-        text = f"{lines}\n".replace("\n", self.newline) if lines else ""
-        gap = self.newline if self.before.strip("\ufeff") and self.before[-1] != "\n" else ""
-        return (self.before + gap + text + self.after).encode(self.encoding)
 
 
 class Draft(Struct):
@@ -65,38 +53,14 @@ class PolicyFile:
         return config.parse(parse_yaml(data, str(self.path), expand=True), str(self.path))
 
     def split(self) -> Split:
-        data = self.read()
-        self.config_in(data)
-        encoding = Reader(data).encoding or "utf-8"
-        text = data.decode(encoding)
-        start, end = self._span(text)
-        newline = "\r\n" if "\r\n" in text else "\n"
-        return Split(text[:start], text[start:end], text[end:], encoding, newline)
-
-    def _span(self, text: str) -> tuple[int, int]:
-        """From the section's key to the next, less the comments that introduce the next."""
-        root = yaml.compose(text, yaml.SafeLoader)
-        if not isinstance(root, yaml.MappingNode):
-            return len(text), len(text)
-        if root.flow_style or root.start_mark.column:
-            raise InvalidInputError(
-                f"To edit its policy here, begin each section of {self.path} at the start of a "
-                "line, with no braces round them all."
-            )
-        names = [str(key.value).strip().lower() for key, _ in root.value]
-        starts = [*(key.start_mark.index for key, _ in root.value), root.end_mark.index]
-        if "policy" not in names:
-            return starts[-1], starts[-1]
-        at = names.index("policy")
-        lines = text[starts[at] : starts[at + 1]].splitlines(keepends=True)
-        while not lines[-1].strip() or (lines[-1].startswith("#") and at < len(names) - 1):
-            lines.pop()
-        return starts[at], starts[at] + sum(map(len, lines))
+        self.config_in(data := self.read())
+        file = Sections(data, str(self.path))
+        span = file.span("policy")
+        return Split(file.text[span], file.text.count("\n", 0, span.start) + 1)
 
     def draft(self, section: str) -> Draft:
         """Raises unless the file would be valid with this section, and otherwise unchanged."""
-        split = self.split()
-        data = split.holding(section)
+        data = Sections(self.read(), str(self.path)).holding("policy", section)
         if len(data) > MAX_YAML_BYTES:
             raise InvalidInputError(f"The file would be over {MAX_YAML_BYTES:,} bytes.")
         drafted, saved = self.config_in(data), self.config_in(self.read())

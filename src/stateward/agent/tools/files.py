@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from stateward._util.documents import open_text
 from stateward.agent.job import Job
 from stateward.agent.text import clean, tokens
 from stateward.agent.tools.base import tool
@@ -26,7 +27,7 @@ _Line = Annotated[int, Meta(ge=1, le=10**12)]
 
 def lines(file: Path) -> Iterator[str]:
     """Streams a file. Of a huge line, only the start is ever in memory."""
-    with file.open(encoding="utf-8-sig", errors="replace", newline="\n") as text:
+    with open_text(file) as text:
         while line := text.readline(_READ_AT_ONCE):
             if "\0" in line:
                 raise InvalidInputError(f"{file.name!r} is not text.")

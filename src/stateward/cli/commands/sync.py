@@ -217,10 +217,11 @@ def _orchestrator(engine: "Engine") -> "Orchestrator":
 
 
 def _text(message: str) -> str:
+    from stateward._util.documents import decode
     from stateward.sync.messages import MAX_WIRE_CHARACTERS
 
     if message == "-":
-        message = sys.stdin.buffer.read(2 * MAX_WIRE_CHARACTERS).decode("utf-8-sig", "replace")
+        message = decode(sys.stdin.buffer.read(4 * MAX_WIRE_CHARACTERS), "The message")
     return message.strip()
 
 

@@ -102,7 +102,7 @@ def _check_workflow(where: str, workflow: dict[Any, Any], uses: list[_Use]) -> I
     if "propose" in roles and not roles & {"apply", "both"}:
         message = "No job applies the proposals, so nothing reaches the store."
         yield Finding("problem", where, message, "with: {mode: apply}   # in a second job")
-    triggers = workflow.get("on", workflow.get(True))  # YAML reads a bare `on` as true
+    triggers = workflow.get("on")
     if _continues(uses) and not re.search(r"workflow_(dispatch|call)", str(triggers)):
         message = "A run that reaches its deadline cannot be continued."
         fix = "workflow_dispatch: {inputs: {run-id: {required: false}}}   # under `on:`"

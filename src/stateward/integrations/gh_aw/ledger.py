@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
+from stateward._util.documents import decode
 from stateward.errors import InvalidInputError
 
 # A number is hashed as JavaScript spelled it.
@@ -61,7 +62,7 @@ def replay(shards: Mapping[str, bytes], row_key: str) -> dict[str, Any]:
 
 
 def _read(path: str, data: bytes) -> Iterator[_Record]:
-    for number, line in enumerate(data.removeprefix(b"\xef\xbb\xbf").splitlines(), 1):
+    for number, line in enumerate(decode(data, path).split("\n"), 1):
         if not line.strip():
             continue
         try:

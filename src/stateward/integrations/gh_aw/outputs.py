@@ -18,6 +18,7 @@ from hashlib import sha256
 from typing import Any
 
 import msgspec
+import webencodings
 from msgspec import Struct, field
 
 from stateward._util.documents import parse_json
@@ -126,7 +127,7 @@ class Collected(Struct):
 
 
 def is_agent_output(data: bytes) -> bool:
-    return bool(re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"(items|errors)"', data[:1000]))
+    return bool(re.match(r'\s*\{\s*"(items|errors)"', webencodings.decode(data[:1000], "utf-8")[0]))
 
 
 def collect(data: bytes, where: str) -> Collected:
