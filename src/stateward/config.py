@@ -146,8 +146,10 @@ def section(raw: Any, kind: type[T], where: str) -> T:
 
 def cache_folder(*parts: str) -> str:
     """A folder, private to this user, whose loss costs only time."""
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = os.path.join(home, "stateward")
+    import platformdirs
+
+    # On Windows, the library pays no heed to the variable.
+    root = os.path.join(os.getenv("XDG_CACHE_HOME") or platformdirs.user_cache_dir(), "stateward")
     os.makedirs(root, 0o700, exist_ok=True)
     os.makedirs(folder := os.path.join(root, *parts), exist_ok=True)
     return folder

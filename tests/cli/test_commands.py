@@ -197,7 +197,15 @@ def test_the_base_path_imports_no_driver_and_nothing_for_posix_only(monkeypatch)
     )
     loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "msgspec" in loaded
-    assert not loaded & {"httpx", "cryptography", "ruamel.yaml", "rich", "asyncio", "termios", "resource"}
+    assert not loaded & {
+        "httpx",
+        "cryptography",
+        "ruamel.yaml",
+        "rich",
+        "asyncio",
+        "termios",
+        "resource",
+    }
 
 
 def test_a_script_that_opens_the_store_itself_is_still_inside_its_run():

@@ -10,7 +10,6 @@ name finds the runs that hold copies in one request, however busy the repository
 """
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -21,6 +20,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from stateward._util.clock import Clock
+from stateward.config import cache_folder
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
@@ -102,10 +102,10 @@ class Shelf:
         self._service = folder = None
         if scope.run and results.available(environment):
             self._service = Artifacts(environment, Transport(clock))
-            cache = environment.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
             job = [environment.get(name, "") for name in ("ACTIONS_RESULTS_URL", "GITHUB_JOB")]
             job += [*self._service.owner, str(scope.run), str(scope.attempt)]
-            folder = Path(environment.get("RUNNER_TEMP") or cache, "stateward-jobs", digest(*job))
+            temporary = environment.get("RUNNER_TEMP") or cache_folder()
+            folder = Path(temporary, "stateward-jobs", digest(*job))
         self.ledger = Ledger(folder, clock)
 
     @property
