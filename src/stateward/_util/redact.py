@@ -81,17 +81,11 @@ def fill(variable: str, form: str = "") -> str | None:
     return _ENCODINGS[encoding](value) if encoding in _ENCODINGS else None
 
 
-def redact(text: str, known: list[str] | None = None) -> str:
+def redact(text: str) -> str:
     """`text` with `***` for each secret. For people and models to read, never to keep as data."""
-    for secret in known or ():
-        text = text.replace(secret, MASK)
     shown = "".join(piece if isinstance(piece, str) else MASK for piece in split(text))
     # The name before a URL's password may be a credential too, such as an access key's id.
     return text if shown == text else re.sub(r"://[^\s/:@]{0,200}:\*\*\*@", f"://{MASK}@", shown)
-
-
-def secrets() -> list[str]:
-    return sorted(variables().values(), key=len, reverse=True)
 
 
 def bare_url(text: str) -> str:

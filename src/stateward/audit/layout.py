@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from stateward._util.redact import redact, secrets
+from stateward._util.redact import redact
 from stateward._util.wording import count
 from stateward.audit.entries import how_it_stands, label
 from stateward.audit.model import Chain, Entry, Level, Report, Saved, Transfer
@@ -65,18 +65,17 @@ _LEVELS: dict[str, Level] = {
 def blocks(report: Report) -> list[Block]:
     """In the order of a reader's questions: where it stopped, what to type, what it did."""
     head = _run(report) if report.run else _store(report)
-    known = secrets()
-    parts = (head, _waiting(report), _work(report), _others(report), _timeline(report, known))
-    return [_masked(block, known) for part in parts for block in part]
+    parts = (head, _waiting(report), _work(report), _others(report), _timeline(report))
+    return [_masked(block) for part in parts for block in part]
 
 
-def _masked(block: Block, known: list[str]) -> Block:
+def _masked(block: Block) -> Block:
     if isinstance(block, Table):
-        block.rows = [[redact(str(cell), known) for cell in row] for row in block.rows]
+        block.rows = [[redact(str(cell)) for cell in row] for row in block.rows]
     elif isinstance(block, Diagram):
-        block.arrows = [Arrow(*(redact(text, known) for text in arrow)) for arrow in block.arrows]
+        block.arrows = [Arrow(*(redact(text) for text in arrow)) for arrow in block.arrows]
     else:
-        block.text = redact(block.text, known)
+        block.text = redact(block.text)
     return block
 
 
@@ -213,7 +212,7 @@ def _arrow(sent: Transfer) -> Arrow:
     return Arrow(sent.time, sent.source, sent.target, sent.name, label(sent), kind)
 
 
-def _timeline(report: Report, known: list[str]) -> Iterator[Block]:
+def _timeline(report: Report) -> Iterator[Block]:
     yield Heading("Timeline")
     if report.omitted:
         yield Text(f"Earlier entries left out: {report.omitted:,}. --limit 0 shows all.")
@@ -221,7 +220,7 @@ def _timeline(report: Report, known: list[str]) -> Iterator[Block]:
         yield Text("No entries.")
         return
     rows: list[Sequence[object]] = [
-        (entry.time, entry.attempt if report.run else entry.actor, entry.kind, told(entry, known))
+        (entry.time, entry.attempt if report.run else entry.actor, entry.kind, told(entry))
         for entry in report.timeline
     ]
     columns = ("time", "attempt" if report.run else "by", "kind", "what happened")
@@ -244,8 +243,7 @@ def _level(status: str) -> Level:
     return _LEVELS.get(status, "info")
 
 
-def told(entry: Entry, known: list[str]) -> str:
-    """`known` are the secrets to mask."""
+def told(entry: Entry) -> str:
     costs = [duration(entry.seconds)] if entry.seconds >= 0.01 else []
     if entry.model:
         costs.append(f"{entry.model}: {entry.input_tokens:,} in, {entry.output_tokens:,} out")
@@ -255,7 +253,7 @@ def told(entry: Entry, known: list[str]) -> str:
     if entry.value is None:
         return text
     # A secret that was cut in two would no longer be recognised.
-    return f"{text} = {cut(redact(to_json(entry.value), known), _LONGEST_VALUE)}"
+    return f"{text} = {cut(redact(to_json(entry.value)), _LONGEST_VALUE)}"
 
 
 def cut(text: str, length: int) -> str:

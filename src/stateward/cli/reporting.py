@@ -54,8 +54,7 @@ def _moment(text: str, what: str, now: float, rest_of_day: float = 0) -> float:
     return timestamp(text, what) + (rest_of_day if len(text) <= len("2026-03-01") else 0)
 
 
-def json_of(part: object, known: list[str], indent: int | None = None) -> str:
-    """`known` are the secrets to mask."""
+def json_of(part: object, indent: int | None = None) -> str:
     from stateward.audit.model import plain
     from stateward.values import to_json
 
@@ -64,11 +63,11 @@ def json_of(part: object, known: list[str], indent: int | None = None) -> str:
             return {masked(key): masked(item) for key, item in data.items()}
         if isinstance(data, list):
             return [masked(item) for item in data]
-        return redact(data, known) if isinstance(data, str) else data
+        return redact(data) if isinstance(data, str) else data
 
     text = to_json(data := plain(part), indent)
     # Masking the text as a whole could take a quotation mark along.
-    return text if redact(text, known) == text else to_json(masked(data), indent)
+    return text if redact(text) == text else to_json(masked(data), indent)
 
 
 def show_blocks(blocks: Sequence["Block"]) -> None:

@@ -2,7 +2,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stateward._util.redact import secrets
 from stateward.cli.options import as_json, existing_run, with_caller, with_engine
 from stateward.cli.output import progress, show
 from stateward.cli.reporting import json_of, show_blocks, with_filter, with_values
@@ -85,7 +84,7 @@ def _print(report: "Report", form: str) -> None:
     from stateward.audit import html, layout, markdown
 
     if form == "json":
-        show(json_of(report, secrets(), indent=2))
+        show(json_of(report, indent=2))
     elif form == "table":
         show_blocks(layout.blocks(report))
     else:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stateward._util.redact import redact, secrets
+from stateward._util.redact import redact
 from stateward.cli.options import existing_run, with_caller, with_engine
 from stateward.cli.output import progress, say, show
 from stateward.cli.reporting import json_of, with_filter, with_values
@@ -55,9 +55,8 @@ def command(
         raise InvalidInputError("--all prints the whole store once, without RUN or --follow.")
 
     def printer(entries: Iterable["Entry"]) -> None:
-        known = secrets()
         for entry in only.select(entries):
-            show(json_of(entry, known) if as_json else _line(entry, known, whose=not run))
+            show(json_of(entry) if as_json else _line(entry, whose=not run))
         sys.stdout.flush()
 
     if run:
@@ -104,10 +103,10 @@ def _wait(engine: "Engine") -> None:
     engine.log.clock.sleep(0.25 if engine.log.backend.guarantees.local else 10)
 
 
-def _line(entry: "Entry", known: list[str], *, whose: bool) -> str:
+def _line(entry: "Entry", *, whose: bool) -> str:
     from stateward.audit.layout import told
 
     by = f"  [{entry.actor}]" if entry.actor and (whose or entry.kind == "attempt") else ""
     run = f"{entry.run}: " if whose and entry.run and entry.kind != "status" else ""
-    words = redact(f"{run}{told(entry, known)}{by}", known)
+    words = redact(f"{run}{told(entry)}{by}")
     return f"{entry.time}  {entry.kind:<11} {words}".replace("\n", "\\n")
