@@ -15,7 +15,7 @@ from support.settings import configure
 from support.tools import ROOT
 
 import stateward
-from stateward.audit.cost.engines import Job
+from stateward.audit.cost.engines import JobLoad
 from stateward.audit.cost.settings import Workload
 from stateward.runs.frames import annotate
 from stateward.stores import artifact, github_issues, s3_bucket
@@ -205,7 +205,7 @@ def test_work_lost_agrees_with_a_crash_at_every_moment(interval):
         if now == due:
             saved, due = now // step * step, None
         losses.append(now + 0.5 - saved)
-    job = Job.of(Workload(steps=steps, effects=0, writes=0, step_time=step))
+    job = JobLoad.of(Workload(steps=steps, effects=0, writes=0, step_time=step))
     average, worst = job.lost(interval)
     assert average == approx(sum(losses) / len(losses), rel=0.02)
     assert worst == approx(max(losses), abs=0.5)

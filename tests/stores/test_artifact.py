@@ -368,7 +368,7 @@ class TestCoalescing:
     @pytest.fixture
     def job(self, github, open_store, monkeypatch):
         """Its uploads are rationed, and it has one save uploaded and one waiting."""
-        monkeypatch.setattr("stateward.stores.artifact.ledger._SCARCE", 1)
+        monkeypatch.setattr("stateward.stores.artifact.scratch._SCARCE", 1)
         job = github.run().job()
         store = open_store(job)
         append(store, b"1")
@@ -436,7 +436,7 @@ def test_a_cold_start_is_as_cheap_after_many_runs_in_a_busy_repository(github, o
 
 
 def test_the_last_artifact_of_a_job_is_a_clear_stop(github, open_store, monkeypatch):
-    monkeypatch.setattr("stateward.stores.artifact.ledger._MAX_ARTIFACTS", 3)
+    monkeypatch.setattr("stateward.stores.artifact.scratch._MAX_ARTIFACTS", 3)
     run = github.run()
     with pytest.raises(StateServiceUnavailableError, match="continue in a new job"):
         append(open_store(run), b"1", b"2", b"3")

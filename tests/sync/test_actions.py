@@ -26,7 +26,7 @@ from stateward.sync import (
     keys,
     settings,
 )
-from stateward.sync.actions import Job, RepositoryActions
+from stateward.sync.actions import Part, RepositoryActions
 from stateward.sync.broker import Broker
 from stateward.sync.clone import Clone, GitError
 from stateward.sync.messages import Order
@@ -75,14 +75,14 @@ class Task:
         rules = settings.load(Config(sync={"commands": commands}))
         self.actions = RepositoryActions(rules, Broker(stateward.Clock(), rules.own))
         target = Target(rules.own, branch=branch, sha=sha, **action)
-        self.job = Job("x", "app", "00000000", Order(target, 1, planned or sha, {}))
-        self.deed = self.actions.action(self.job)
+        self.part = Part("x", "app", "00000000", Order(target, 1, planned or sha, {}))
+        self.deed = self.actions.action(self.part)
 
     def do(self):
         return self.deed.perform("key")
 
     def undo(self, result=None):
-        return self.actions.compensation(self.job, result or {}).perform("undo-key")
+        return self.actions.compensation(self.part, result or {}).perform("undo-key")
 
 
 def python(code):
@@ -320,7 +320,7 @@ def test_a_pull_request_that_was_cut_short_is_finished_or_cleared_away(pull, mon
     repository.commit({"other": "x"})
     moved = task.do()
     assert moved.verdict == "moved" and branches(repository) == ["main"]
-    task = Task(moved.result["sha"], pull_request=task.job.order.target.pull_request)
+    task = Task(moved.result["sha"], pull_request=task.part.order.target.pull_request)
     cut_short()
     assert task.do() == task.deed.probe("key") == task.do()
     assert task.undo().verdict == task.undo().verdict == "undone"
@@ -340,6 +340,6 @@ def test_a_merged_pull_request_cannot_be_undone(pull):
 def test_a_branch_with_the_work_of_others_is_not_deleted(pull):
     repository, task = pull
     task.do()
-    repository.commit({"fix": "x"}, branch=task.job.branch)
+    repository.commit({"fix": "x"}, branch=task.part.branch)
     assert task.undo().verdict == "undo_failed"
-    assert task.job.branch in branches(repository)
+    assert task.part.branch in branches(repository)

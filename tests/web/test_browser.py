@@ -70,13 +70,13 @@ def test_a_revocation_takes_down_what_its_graph_showed(browser):
         page.locator(".node.source", has_text="risk_check_9").click()
         press(page, "Preview a revocation")
         shown = page.locator(".node", has_text="would be withheld").locator("title")
-        falling = set(shown.all_text_contents())
+        previewed = set(shown.all_text_contents())
         before = cli_json("state", "list", "--all")
         page.get_by_label("Reason").fill("wrong order")
         press(page, "Revoke for ever")
         expect(page.get_by_role("status")).to_contain_text("4 facts")
-    fallen = {fact["key"] for fact in cli_json("state", "list", "--all") if fact not in before}
-    assert fallen == falling and len(fallen) == 4
+    withheld = {fact["key"] for fact in cli_json("state", "list", "--all") if fact not in before}
+    assert withheld == previewed and len(withheld) == 4
     assert "wrong order" in cli("state", "load", "order:1042:label", status=5).stderr
 
 

@@ -2,7 +2,7 @@ import sys
 from importlib import import_module
 
 from stateward._util.redact import redact
-from stateward.action.job import Job
+from stateward.action.job import WorkflowJob
 from stateward.errors import StatewardError
 from stateward.github import runtime
 
@@ -11,7 +11,7 @@ _MODES = {"run": "work", "apply": "apply", "gh-aw": "serve", "install": "install
 
 def main(phase: str) -> int:
     try:
-        job = Job.from_environment()
+        job = WorkflowJob.from_environment()
     except StatewardError as error:
         return _report(error) if phase == "main" else 0
     mode = import_module(f"{__package__}.{_MODES[job.inputs.mode]}")

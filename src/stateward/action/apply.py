@@ -7,7 +7,7 @@ from contextlib import closing
 from stateward._util.documents import read_bytes
 from stateward._util.redact import redact
 from stateward.action import continuation, report
-from stateward.action.job import Job
+from stateward.action.job import WorkflowJob
 from stateward.cli.commands.apply import applied, changes
 from stateward.cli.output import say
 from stateward.errors import InvalidInputError, RunPausedError, StatewardError
@@ -17,12 +17,12 @@ from stateward.integrations.gh_aw.applying import is_staged
 from stateward.log.journal import MAX_BYTES
 from stateward.memory.client import default_caller
 from stateward.proposals.apply import Report
-from stateward.stores.artifact.journal import journals_of_this_run
+from stateward.stores.artifact.journal_mirror import journals_of_this_run
 
 _RECENT = 300
 
 
-def main(job: Job) -> int:
+def main(job: WorkflowJob) -> int:
     if job.inputs.run:
         raise InvalidInputError(
             "`mode: apply` runs no command. Use another step, with `read-only: false`."
@@ -53,11 +53,11 @@ def main(job: Job) -> int:
     return status
 
 
-def post(job: Job) -> int:
+def post(job: WorkflowJob) -> int:
     return 0
 
 
-def _files(job: Job, agent_output: str | None) -> list[tuple[str, bytes]]:
+def _files(job: WorkflowJob, agent_output: str | None) -> list[tuple[str, bytes]]:
     if agent_output:
         return [(agent_output, read_bytes(agent_output, MAX_BYTES))]
     files = list(journals_of_this_run())

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from stateward._util.wording import count
-from stateward.action.job import Job
+from stateward.action.job import WorkflowJob
 from stateward.action.report import CONTINUED
 from stateward.cli.output import say
 from stateward.engine import Engine
@@ -36,7 +36,7 @@ class _Link(Struct):
     sent: bool = False
 
 
-def continue_paused(job: Job, engine: Engine, rows: list[RunRow]) -> None:
+def continue_paused(job: WorkflowJob, engine: Engine, rows: list[RunRow]) -> None:
     """`rows` are the runs that this workflow run changed."""
     paused = [r for r in rows if r.state.status == "paused" and r.state.reason in CONTINUED]
     dispatched = os.environ.get("GITHUB_EVENT_NAME") == "workflow_dispatch"
@@ -84,7 +84,7 @@ def continue_paused(job: Job, engine: Engine, rows: list[RunRow]) -> None:
             runtime.warn(f"The run {other.name!r} stays paused: a job continues only one run.")
 
 
-def _inputs(job: Job, row: RunRow) -> dict[str, str]:
+def _inputs(job: WorkflowJob, row: RunRow) -> dict[str, str]:
     """None are needed where the workflow itself names the work."""
     if row.state.series or row.name == job.inputs.run_id != job.continued:
         return {}
@@ -92,7 +92,7 @@ def _inputs(job: Job, row: RunRow) -> dict[str, str]:
     return {"run-id": job.default_run if row.name.startswith(f"{job.default_run}-") else row.name}
 
 
-def _dispatch(job: Job, row: RunRow) -> bool:
+def _dispatch(job: WorkflowJob, row: RunRow) -> bool:
     event = runtime.event()
     # A pull request's own branch would run its version of the workflow, with the secrets.
     # GITHUB_BASE_REF will not do: it is empty for a review.

@@ -6,18 +6,18 @@ import tarfile
 from contextlib import suppress
 from pathlib import Path
 
-from stateward.action.job import Job
+from stateward.action.job import WorkflowJob
 from stateward.cli.output import say
 from stateward.github import cache
 
 
-def place(job: Job) -> Path:
+def place(job: WorkflowJob) -> Path:
     """A folder of the job's own, so that nothing else on a shared runner is uploaded."""
     os.environ["XDG_CACHE_HOME"] = str(job.folder / "hot")
     return job.folder / "hot" / "stateward"
 
 
-def restore(job: Job) -> None:
+def restore(job: WorkflowJob) -> None:
     folder, archive = place(job), job.folder / "hot.tar"
     if folder.exists():
         return
@@ -33,14 +33,14 @@ def restore(job: Job) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def save(job: Job) -> None:
+def save(job: WorkflowJob) -> None:
     with suppress(OSError):
         cache.save(shutil.make_archive(str(job.folder / "hot"), "tar", place(job)), _key(job))
 
 
-def _prefix(job: Job) -> str:
+def _prefix(job: WorkflowJob) -> str:
     return f"stateward-hot-{os.environ.get('GITHUB_JOB', '')}-{job.label}."
 
 
-def _key(job: Job) -> str:
+def _key(job: WorkflowJob) -> str:
     return f"{_prefix(job)}{job.number}.{os.environ.get('GITHUB_RUN_ATTEMPT', '1')}"

@@ -3,11 +3,11 @@
 import os
 import shutil
 
-from stateward.action.job import Job
+from stateward.action.job import WorkflowJob
 from stateward.errors import StatewardError
 
 
-def main(job: Job) -> int:
+def main(job: WorkflowJob) -> int:
     if not (command := shutil.which("stateward")):
         raise StatewardError("This Python has the package, but not the command `stateward`.")
     folder = job.folder / "bin"
@@ -19,5 +19,5 @@ def main(job: Job) -> int:
     return 0
 
 
-def post(job: Job) -> int:
+def post(job: WorkflowJob) -> int:
     return 0

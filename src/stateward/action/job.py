@@ -34,7 +34,7 @@ class Inputs(config.Section, frozen=True):
     token: str = ""
 
 
-class Job:
+class WorkflowJob:
     """Making one sets up this process's environment, which the command inherits."""
 
     def __init__(self, inputs: Inputs) -> None:
@@ -102,7 +102,7 @@ class Job:
         return legal if legal == text else f"{legal}_{digest(text)}"
 
     @property
-    def journal(self) -> str:
+    def journal_name(self) -> str:
         """It names the store too. In another one, proposals that were applied would look new."""
         return f"{self.label}-{digest(redact(self.store), config.load().namespace())[:8]}"
 

@@ -3,7 +3,7 @@
 import os
 
 from stateward._util.redact import redact
-from stateward.action.job import Job
+from stateward.action.job import WorkflowJob
 from stateward.audit import layout, markdown, reports
 from stateward.engine import Engine
 from stateward.github import runtime
@@ -24,7 +24,7 @@ def set_outputs(engine: Engine, name: str, row: RunRow | None, resumed: bool) ->
     runtime.set_output("head", str(engine.main.head()))
 
 
-def announce_store(job: Job, engine: Engine) -> None:
+def announce_store(job: WorkflowJob, engine: Engine) -> None:
     engine.gate.catch_up()
     if not engine.main.head().position:
         runtime.annotate("notice", "The store is empty.", title="Stateward")

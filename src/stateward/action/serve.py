@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stateward._util.documents import read_bytes
 from stateward._util.wording import count
-from stateward.action.job import Job
+from stateward.action.job import WorkflowJob
 from stateward.action.report import announce_store
 from stateward.cli.output import say
 from stateward.errors import InvalidInputError, StatewardError
@@ -23,7 +23,7 @@ _ADDRESS = ("--host", "0.0.0.0", "--port", "8765")
 _START_WAIT = 120
 
 
-def main(job: Job) -> int:
+def main(job: WorkflowJob) -> int:
     if not os.environ.get("STATEWARD_MCP_TOKEN", "").strip():
         raise InvalidInputError(
             "The secret STATEWARD_MCP_TOKEN is not set. Run: "
@@ -70,7 +70,7 @@ def _task() -> str:
     return name
 
 
-def post(job: Job) -> int:
+def post(job: WorkflowJob) -> int:
     """Only this job knows how much was saved, and with nothing collected no apply job runs."""
     with suppress(FileNotFoundError, ProcessLookupError):
         say((job.folder / "gh-aw.log").read_text(errors="replace").strip())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stateward._util.redact import redact
 from stateward._util.wording import count
-from stateward.action.job import Job
+from stateward.action.job import WorkflowJob
 from stateward.cli.commands.apply import applied
 from stateward.cli.output import say
 from stateward.engine import Engine
@@ -32,18 +32,18 @@ _MOST_FORCED = 80
 
 
 class Warm:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: WorkflowJob) -> None:
         if not results.available():
             raise StateAccessDeniedError(
                 "This runner has no artifact service to carry proposals to the apply job. Set "
                 "`read-only: false`, or give act the option --artifact-server-path."
             )
         self._job = job
-        self.path = job.folder / f"{job.journal}.jsonl"
-        self.waiting = job.folder / f"{job.journal}.waiting"
+        self.path = job.folder / f"{job.journal_name}.jsonl"
+        self.waiting = job.folder / f"{job.journal_name}.waiting"
         """A process that needs its records uploaded now leaves a file here until they are."""
         self.from_this_run = False
-        self._mirror = JournalMirror(self.path, job.journal)
+        self._mirror = JournalMirror(self.path, job.journal_name)
 
     def restore(self) -> None:
         """Leaves in the file whatever earlier jobs proposed and no apply job has taken."""

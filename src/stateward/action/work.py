@@ -6,7 +6,7 @@ from contextlib import nullcontext
 
 from stateward._util.clock import as_datetime, seconds
 from stateward.action import hot, report, shell
-from stateward.action.job import Job
+from stateward.action.job import WorkflowJob
 from stateward.action.warm import Warm
 from stateward.cli.output import say
 from stateward.engine import Engine
@@ -22,7 +22,7 @@ _RECENT = 100
 _PROPOSED = Actor()  # A proposal has no actor until it is applied.
 
 
-def main(job: Job) -> int:
+def main(job: WorkflowJob) -> int:
     began = time.time()
     if not job.inputs.run:
         raise InvalidInputError("The action needs the input `run`: the command to run.")
@@ -59,7 +59,7 @@ def main(job: Job) -> int:
     return status
 
 
-def post(job: Job) -> int:
+def post(job: WorkflowJob) -> int:
     """Runs also when the main step was killed. What that step saved is not saved twice."""
     if job.read_only and results.available():
         Warm(job).save()
@@ -76,7 +76,7 @@ def _upload_waiting(engine: Engine) -> None:
         store.flush()
 
 
-def _plan(job: Job, engine: Engine, own_journal: bool) -> tuple[str, dict[str, str]]:
+def _plan(job: WorkflowJob, engine: Engine, own_journal: bool) -> tuple[str, dict[str, str]]:
     """The run that the command is expected to work on, and how it is told."""
     inputs = job.inputs
     report.announce_store(job, engine)
@@ -94,7 +94,7 @@ def _plan(job: Job, engine: Engine, own_journal: bool) -> tuple[str, dict[str, s
     return name, variables
 
 
-def _run_of_earlier_attempt(job: Job, engine: Engine, own_journal: bool) -> str:
+def _run_of_earlier_attempt(job: WorkflowJob, engine: Engine, own_journal: bool) -> str:
     """A re-run replays the run that it finished before, where the series would begin another."""
     if os.environ.get("GITHUB_RUN_ATTEMPT", "1") == "1":
         return ""
@@ -105,7 +105,7 @@ def _run_of_earlier_attempt(job: Job, engine: Engine, own_journal: bool) -> str:
     return ""
 
 
-def _worked_on(job: Job, engine: Engine, name: str, began: float) -> RunRow | None:
+def _worked_on(job: WorkflowJob, engine: Engine, name: str, began: float) -> RunRow | None:
     """The command may have named a run of its own."""
     rows = engine.runs.rows(limit=_RECENT)
     recent = (row for row in rows if row.updated >= began)

@@ -39,7 +39,8 @@ _WHOLE_BYTES: dict[type, int] = {dict: 512, list: 32, str: 32, bytes: 32}
 class Version(Struct, frozen=True, omit_defaults=True):
     """Stored format. A later version with the same group and key replaces this one."""
 
-    shelf: str
+    name: str = msgspec.field(name="shelf")
+    """What the framework calls this state, such as a thread's id."""
     group: Group
     key: str
     parts: dict[str, tuple[str, Raw]]
@@ -55,8 +56,8 @@ _VERSION = msgspec.json.Decoder(Version)
 class Versions(Entries):
     """The values that it returns share memory with each other, and must not be changed."""
 
-    def __init__(self, shelf: str = "") -> None:
-        self.shelf = shelf
+    def __init__(self, name: str = "") -> None:
+        self.name = name
         super().__init__()
 
     def reset(self) -> None:
@@ -84,7 +85,7 @@ class Versions(Entries):
     def sound(self) -> "Versions":
         if len(self._by_id) < len(self.entries):
             raise StateIntegrityError(
-                f"The stored state of {self.shelf!r} has a record that this version cannot read. "
+                f"The stored state of {self.name!r} has a record that this version cannot read. "
                 "Upgrade Stateward, or delete that state and start it again."
             )
         return self
@@ -103,8 +104,8 @@ class Versions(Entries):
         return sorted(self._by_id.values(), key=lambda v: self.get(v.group, v.key) is v)
 
     def adopt(self, versions: Sequence[Version]) -> list[Record[Any]]:
-        """Returns the records that copy `everything` of another shelf to this one."""
-        return [_record(replace(version, shelf=self.shelf)) for version in versions]
+        """Returns the records that copy `everything` of another stream to this one."""
+        return [_record(replace(version, name=self.name)) for version in versions]
 
     def value(self, version: Version, part: str) -> Any:
         return self._value(version.id, part)
@@ -132,7 +133,7 @@ class Versions(Entries):
                 self._remember((new_id, part), value)
             else:
                 changes[part] = _whole(value)
-        return _record(Version(self.shelf, group, key, changes, label, new_id))
+        return _record(Version(self.name, group, key, changes, label, new_id))
 
     def drop(self, doomed: Sequence[Version]) -> list[Record[Any]]:
         """Returns the records that remove these versions and restate what was built on them."""
@@ -155,7 +156,7 @@ class Versions(Entries):
         return bool(own_base) or len(change) > _WHOLE_BYTES[type(value)]
 
     def _add(self, version: Version) -> None:
-        self.shelf = self.shelf or version.shelf
+        self.name = self.name or version.name
         self._by_id[version.id] = version
         self.groups.setdefault(version.group, {})[version.key] = version
         for part in version.parts:
@@ -178,7 +179,7 @@ class Versions(Entries):
             version = self._by_id.get(at)
             if not version or part not in version.parts or len(chain) > len(self._by_id):
                 raise StateIntegrityError(
-                    f"The stored state of {self.shelf!r} rests on a version that was deleted. "
+                    f"The stored state of {self.name!r} rests on a version that was deleted. "
                     "Delete it and start it again."
                 )
             chain.append((at, version.parts[part][1]))
@@ -198,7 +199,7 @@ class Versions(Entries):
             del self._recent[next(iter(self._recent))]
 
 
-class Shelf:
+class VersionStream:
     """One stream of versions: a graph's thread, or a team."""
 
     def __init__(self, log: Log, stream: str, name: str = "") -> None:
@@ -245,24 +246,24 @@ class Shelf:
             self._stream.refresh()
 
 
-class Shelves:
-    """The shelves of one kind."""
+class VersionStreams:
+    """The streams of one kind."""
 
     def __init__(self, log: Log, kind: str) -> None:
         self._log = log
         self._prefix = f"data/{kind}/"
         self.named = lru_cache(_OPEN_STREAMS)(self._open)
 
-    def __iter__(self) -> Iterator[Shelf]:
+    def __iter__(self) -> Iterator[VersionStream]:
         names = set(self._log.backend.list(self._prefix))
         if self._log.journal:
             names |= {name for name in self._log.journal.streams() if name.startswith(self._prefix)}
-        return (Shelf(self._log, name) for name in sorted(names))
+        return (VersionStream(self._log, name) for name in sorted(names))
 
-    def _open(self, name: str) -> Shelf:
+    def _open(self, name: str) -> VersionStream:
         values.check_name(name, "name")
         stream = stream_name(self._prefix[:-1], name, readable=not self._log.sealed)
-        return Shelf(self._log, stream, name)
+        return VersionStream(self._log, stream, name)
 
 
 def _whole(value: Any) -> tuple[str, Raw]:

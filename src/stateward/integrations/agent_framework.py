@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from stateward._util.clock import timestamp
 from stateward._util.extras import needs
-from stateward.integrations._versions import Shelves, Version, Versions
+from stateward.integrations._versions import Version, Versions, VersionStreams
 
 with needs("agent-framework", "The Agent Framework integration"):
     import agent_framework as framework
@@ -40,7 +40,7 @@ class StatewardCheckpointStorage:
         self, state: "State", name: str = "default", *, types: Iterable[type] = ()
     ) -> None:
         """`types` are the classes with methods that a checkpoint may hold."""
-        self._shelf = Shelves(state._engine.log, "agent-framework").named(name)
+        self._stream = VersionStreams(state._engine.log, "agent-framework").named(name)
         self._codec = _WorkflowCodec(types)
 
     async def save(self, checkpoint: WorkflowCheckpoint) -> str:
@@ -58,7 +58,7 @@ class StatewardCheckpointStorage:
             parent = held.get(group, previous)
             return [held.put(group, checkpoint.checkpoint_id, parts, parent=parent, label=label)]
 
-        await asyncio.to_thread(self._shelf.write, decide)
+        await asyncio.to_thread(self._stream.write, decide)
         return checkpoint.checkpoint_id
 
     async def load(self, checkpoint_id: str) -> WorkflowCheckpoint:
@@ -84,11 +84,11 @@ class StatewardCheckpointStorage:
 
     async def delete(self, checkpoint_id: str) -> bool:
         """Its data leaves the store at the next `gc`."""
-        return await asyncio.to_thread(self._shelf.remove, lambda h: _with_id(h, checkpoint_id))
+        return await asyncio.to_thread(self._stream.remove, lambda h: _with_id(h, checkpoint_id))
 
     async def _read(self, take: Callable[[Versions], T]) -> T:
         def read() -> T:
-            with self._shelf.read() as held:
+            with self._stream.read() as held:
                 return take(held)
 
         return await asyncio.to_thread(read)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from stateward._util.extras import needs
 from stateward.errors import StateNotFoundError
 from stateward.integrations._facts import join_key, relevance
-from stateward.integrations._versions import Shelves, Versions
+from stateward.integrations._versions import Versions, VersionStreams
 from stateward.log.records import Record
 from stateward.values import to_json
 
@@ -135,21 +135,21 @@ class _Team(Protocol):
 async def save_team(state: "State", name: str, team: _Team, *, types: Iterable[type] = ()) -> None:
     """Saves a team, or one agent. Only what changed since the last save is stored."""
     parts = {"state": Codec(types).dump(dict(await team.save_state()), "the team's state")}
-    shelf = Shelves(state._engine.log, "autogen").named(name)
+    stream = VersionStreams(state._engine.log, "autogen").named(name)
 
     def decide(held: Versions) -> list[Record[Any]]:
         # Only the newest state is ever loaded, so now and then it is stored whole.
         dropped = held.drop(held.everything()[:-1]) if held.size() >= _LONGEST_CHAIN else []
         return [*dropped, held.put((), "team", parts)]
 
-    await asyncio.to_thread(shelf.write, decide)
+    await asyncio.to_thread(stream.write, decide)
 
 
 async def load_team(state: "State", name: str, team: _Team, *, types: Iterable[type] = ()) -> bool:
     """Puts the saved state into `team`. Returns False, and leaves it alone, if there is none."""
 
     def read() -> Any:
-        with Shelves(state._engine.log, "autogen").named(name).read() as held:
+        with VersionStreams(state._engine.log, "autogen").named(name).read() as held:
             saved = held.get((), "team")
             return Codec(types).load(held.value(saved, "state")) if saved else None
 

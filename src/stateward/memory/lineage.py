@@ -1,7 +1,7 @@
 """Whether a fact stands: its own source and lifetime, and those of all that it came from.
 
 Revoking a source writes one record, however much rests on it. The cost is moved to the reader,
-who walks up from the fact and remembers the answers until something next falls.
+who walks up from the fact and remembers the answers until a source or a fact is next withdrawn.
 """
 
 import math
@@ -25,20 +25,20 @@ class Standing(Struct, frozen=True):
     """The fact or source that expires first."""
     checks: frozenset[tuple[str, str]] = frozenset()
     """Live sources, each with the version that it must still have."""
-    fallen: str = ""
+    withheld: str = ""
     refusal: type[StateRefusedError] = StateSourceInvalidError
 
     def __and__(self, other: "Standing") -> "Standing":
-        if self.fallen or other is SOUND:
+        if self.withheld or other is SOUND:
             return self
-        if other.fallen or self is SOUND:
+        if other.withheld or self is SOUND:
             return other
         first = self if self.expires_at <= other.expires_at else other
         return Standing(first.expires_at, first.expiring, self.checks | other.checks)
 
     def require(self, subject: str, now: float) -> None:
-        if self.fallen:
-            raise self.refusal(f"{subject}: {self.fallen}. {_ADVICE}")
+        if self.withheld:
+            raise self.refusal(f"{subject}: {self.withheld}. {_ADVICE}")
         if now >= self.expires_at:
             raise StateExpiredError(
                 f"{subject}: {self.expiring} expired at {iso(self.expires_at)}. {_ADVICE}"
@@ -98,13 +98,13 @@ class Lineage:
                 for each in versions:
                     standing &= self._own(each.fact) if each.fact else _gone(each)
                 for parent in _parents(versions):
-                    standing &= known.get(parent) or Standing(fallen="its lineage is a circle")
+                    standing &= known.get(parent) or Standing(withheld="its lineage is a circle")
                 known[pin] = standing
             elif versions := self._meant_by(pin):
                 entered[pin] = versions
                 stack += [parent for parent in _parents(versions) if parent not in entered]
             else:
-                known[pin] = Standing(fallen=f"{_name(*pin)} is no longer in the store")
+                known[pin] = Standing(withheld=f"{_name(*pin)} is no longer in the store")
         return known[start]
 
     def _meant_by(self, pin: Pin) -> list[Version]:
@@ -131,11 +131,11 @@ class Lineage:
         elif source.status == "active":
             standing = Standing(source.expires_at or math.inf, subject)
         elif source.status == "expired":
-            standing = Standing(fallen=f"{subject} has expired", refusal=StateExpiredError)
+            standing = Standing(withheld=f"{subject} has expired", refusal=StateExpiredError)
         else:
             verb = "was revoked" if source.status == "revoked" else "has ended"
             why = f" ({source.reason!r})" if source.reason else ""
-            standing = Standing(fallen=f"{subject} {verb}{why}")
+            standing = Standing(withheld=f"{subject} {verb}{why}")
         self._sources[name] = standing
         return standing
 
@@ -152,8 +152,8 @@ def _parents(versions: list[Version]) -> list[Pin]:
 def _gone(version: Version) -> Standing:
     name = _name(version.key, version.generation)
     if version.fate == "expired":
-        return Standing(fallen=f"{name} has expired", refusal=StateExpiredError)
-    return Standing(fallen=f"{name} was {version.fate}")
+        return Standing(withheld=f"{name} has expired", refusal=StateExpiredError)
+    return Standing(withheld=f"{name} was {version.fate}")
 
 
 def _name(key: str, generation: int) -> str:

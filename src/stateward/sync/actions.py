@@ -35,7 +35,7 @@ _REVERT_TRIES = 5
 _REFUSALS = (StateAccessDeniedError, StateConflictError, StateNotFoundError, InvalidInputError)
 
 
-class Job(Struct, frozen=True):
+class Part(Struct, frozen=True):
     transaction: str
     name: str
     instance: str
@@ -70,9 +70,9 @@ class Deed(Struct, frozen=True):
 
 
 class Actions(Protocol):
-    def action(self, job: Job) -> Deed: ...
+    def action(self, part: Part) -> Deed: ...
 
-    def compensation(self, job: Job, result: dict[str, Any]) -> Deed: ...
+    def compensation(self, part: Part, result: dict[str, Any]) -> Deed: ...
 
 
 class RepositoryActions:
@@ -81,27 +81,27 @@ class RepositoryActions:
         self._broker = broker
         self._own = settings.own
 
-    def action(self, job: Job) -> Deed:
-        target = job.order.target
+    def action(self, part: Part) -> Deed:
+        target = part.order.target
         if target.command:
-            return self._command_deed(job, target.command, None)
+            return self._command_deed(part, target.command, None)
         assert target.change
         timeout = _GIT_TIMEOUT + self._timeout(target.change.generate)
         if target.commit:
-            commit = _final(partial(self._commit, job), "failed")
-            return Deed(commit, lambda _: self._find_commit(job), timeout=timeout)
-        opening = _final(partial(self._open_pull_request, job), "failed")
-        abandon = partial(self._abandon_pull_request, job)
-        return Deed(opening, lambda _: self._find_pull_request(job), abandon, timeout)
+            commit = _final(partial(self._commit, part), "failed")
+            return Deed(commit, lambda _: self._find_commit(part), timeout=timeout)
+        opening = _final(partial(self._open_pull_request, part), "failed")
+        abandon = partial(self._abandon_pull_request, part)
+        return Deed(opening, lambda _: self._find_pull_request(part), abandon, timeout)
 
-    def compensation(self, job: Job, result: dict[str, Any]) -> Deed:
-        target = job.order.target
+    def compensation(self, part: Part, result: dict[str, Any]) -> Deed:
+        target = part.order.target
         if target.kept:
             kept = Outcome("undone", "Kept: the plan gives it no compensation.")
             return Deed(lambda _: kept, lambda _: kept)
         if target.compensation:
-            return self._command_deed(job, target.compensation, result)
-        undo = partial(self._revert if target.commit else self._close_pull_request, job)
+            return self._command_deed(part, target.compensation, result)
+        undo = partial(self._revert if target.commit else self._close_pull_request, part)
         # Both look first at what is left to do, so after a crash they can just be run again.
         return Deed(_final(undo, "undo_failed"), lambda _: None, timeout=_GIT_TIMEOUT)
 
@@ -115,11 +115,11 @@ class RepositoryActions:
         ):
             yield git
 
-    def _check_out(self, git: Clone, job: Job) -> Outcome | None:
+    def _check_out(self, git: Clone, part: Part) -> Outcome | None:
         """Checks the request against this repository's own rules. Returns the news of a move."""
-        target = job.order.target
+        target = part.order.target
         try:
-            check_target(job.name, target)
+            check_target(part.name, target)
         except InvalidInputError as error:
             raise Refusal(str(error)) from error
         for name in (target.command, target.compensation, target.change and target.change.generate):
@@ -129,130 +129,130 @@ class RepositoryActions:
             allowed = self._settings.branches or [git.default_branch()]
             if not any(fnmatchcase(target.branch, pattern) for pattern in allowed):
                 raise Refusal(f"{target.branch} is not among the `branches` of {self._own}.")
-            if not git.find(job.ref):
+            if not git.find(part.ref):
                 raise Refusal(f"{self._own} has no branch {target.branch}.")
-            return _moved(job, git.check_out(job.ref))
+            return _moved(part, git.check_out(part.ref))
         except GitError as error:
             raise EffectNotDoneError(str(error)) from error
 
-    def _build(self, git: Clone, job: Job, message: str, key: str) -> str:
+    def _build(self, git: Clone, part: Part, message: str, key: str) -> str:
         """Returns the new commit, or nothing if the files are as the plan wants them."""
-        change = job.order.target.change
+        change = part.order.target.change
         assert change
-        edits.require_unchanged(git, change, job.order.planned)
+        edits.require_unchanged(git, change, part.order.planned)
         edits.apply(git, change)
         if change.generate:
             try:
-                self._run(git, job, change.generate, None, key)
+                self._run(git, part, change.generate, None, key)
             except edits.UnfinishedError as error:
                 raise Refusal(str(error)) from error
-        return edits.commit(git, change, f"{message.strip()}\n\n{job.trailer('do')}\n")
+        return edits.commit(git, change, f"{message.strip()}\n\n{part.trailer('do')}\n")
 
     # A commit.
 
-    def _commit(self, job: Job, key: str) -> Outcome:
-        target = job.order.target
+    def _commit(self, part: Part, key: str) -> Outcome:
+        target = part.order.target
         assert target.commit
         with self._clone() as git:
-            if moved := self._check_out(git, job):
+            if moved := self._check_out(git, part):
                 return moved
-            if not (commit := self._build(git, job, target.commit.message, key)):
-                return _unchanged(job)
+            if not (commit := self._build(git, part, target.commit.message, key)):
+                return _unchanged(part)
             try:
-                git.push(job.ref, target.sha, commit)
+                git.push(part.ref, target.sha, commit)
             except GitError as error:
                 # The push may have landed with its answer lost.
-                if not _marked(git, head := git.fetch(job.ref), job.trailer("do")):
+                if not _marked(git, head := git.fetch(part.ref), part.trailer("do")):
                     if not error.refused:
                         raise
-                    if moved := _moved(job, head):
+                    if moved := _moved(part, head):
                         return moved
                     raise Refusal(str(error)) from error
         return _pushed(commit)
 
-    def _find_commit(self, job: Job) -> Outcome | None:
+    def _find_commit(self, part: Part) -> Outcome | None:
         with self._clone() as git:
-            found = git.find(job.ref) and _marked(git, git.fetch(job.ref), job.trailer("do"))
+            found = git.find(part.ref) and _marked(git, git.fetch(part.ref), part.trailer("do"))
         return _pushed(found) if found else None
 
-    def _revert(self, job: Job, key: str) -> Outcome:
+    def _revert(self, part: Part, key: str) -> Outcome:
         with self._clone() as git:
             for _ in range(_REVERT_TRIES):
-                head = git.find(job.ref) and git.fetch(job.ref)
-                if not head or not (commit := _marked(git, head, job.trailer("do"))):
+                head = git.find(part.ref) and git.fetch(part.ref)
+                if not head or not (commit := _marked(git, head, part.trailer("do"))):
                     return Outcome("undone", "The branch holds no commit of this transaction.")
-                if revert := _marked(git, head, job.trailer("undo")):
+                if revert := _marked(git, head, part.trailer("undo")):
                     return Outcome("undone", f"Reverted by {revert[:12]}.", {"sha": revert})
-                if not (revert := edits.revert(git, head, commit, job.trailer("undo"))):
+                if not (revert := edits.revert(git, head, commit, part.trailer("undo"))):
                     return Outcome("undone", "Someone had already taken the change back.")
                 try:
-                    git.push(job.ref, head, revert)
+                    git.push(part.ref, head, revert)
                 except GitError as error:
                     if not error.refused:
                         raise
-                    if git.find(job.ref) == head:
+                    if git.find(part.ref) == head:
                         raise Refusal(str(error)) from error
                 else:
                     return Outcome("undone", f"Reverted by {revert[:12]}.", {"sha": revert})
-        raise Refusal(f"{job.order.target.branch} kept moving while {commit[:12]} was reverted.")
+        raise Refusal(f"{part.order.target.branch} kept moving while {commit[:12]} was reverted.")
 
     # A pull request.
 
-    def _open_pull_request(self, job: Job, key: str) -> Outcome:
-        target, ref = job.order.target, f"refs/heads/{job.branch}"
+    def _open_pull_request(self, part: Part, key: str) -> Outcome:
+        target, ref = part.order.target, f"refs/heads/{part.branch}"
         assert target.pull_request
         with self._clone() as git:
             if not git.find(ref):
-                if moved := self._check_out(git, job):
+                if moved := self._check_out(git, part):
                     return moved
-                if not (commit := self._build(git, job, target.pull_request.title, key)):
-                    return _unchanged(job)
+                if not (commit := self._build(git, part, target.pull_request.title, key)):
+                    return _unchanged(part)
                 _push(git, ref, "", commit)
             # Git sends no condition on a ref that a push leaves alone. But a base that is in place
             # both before and after the push was in place when the branch was made.
-            moved = _moved(job, git.find(job.ref))
+            moved = _moved(part, git.find(part.ref))
         if moved:
-            return self._withdraw(job) or moved
+            return self._withdraw(part) or moved
         wanted = {
             "title": target.pull_request.title,
             "body": target.pull_request.body,
-            "head": job.branch,
+            "head": part.branch,
             "base": target.branch,
         }
         try:
             with self._broker.client(self._own, pull_requests="write") as client:
                 return _opened(client.post(f"/repos/{self._own}/pulls", wanted))
         except _REFUSALS as error:
-            if opened := self._withdraw(job):
+            if opened := self._withdraw(part):
                 return opened
             raise Refusal(str(error)) from error
 
-    def _withdraw(self, job: Job) -> Outcome | None:
+    def _withdraw(self, part: Part) -> Outcome | None:
         """Deletes the branch, unless an earlier try did open its pull request."""
-        if not (opened := self._find_pull_request(job)):
-            self._delete_branch(job)
+        if not (opened := self._find_pull_request(part)):
+            self._delete_branch(part)
         return opened
 
-    def _pull_request(self, job: Job) -> dict[str, Any] | None:
-        query = {"state": "all", "head": f"{self._own.partition('/')[0]}:{job.branch}"}
+    def _pull_request(self, part: Part) -> dict[str, Any] | None:
+        query = {"state": "all", "head": f"{self._own.partition('/')[0]}:{part.branch}"}
         with self._broker.client(self._own, pull_requests="read") as client:
             for pull in client.paginate(f"/repos/{self._own}/pulls", query):
                 # Gitea ignores the filter, and has only the label once the branch is gone.
                 head = pull["head"]
                 ours = str((head.get("repo") or {}).get("full_name")).lower() == self._own
-                if ours and job.branch in (head["ref"], head.get("label")):
+                if ours and part.branch in (head["ref"], head.get("label")):
                     return dict(pull)
         return None
 
-    def _find_pull_request(self, job: Job) -> Outcome | None:
-        return _opened(pull) if (pull := self._pull_request(job)) else None
+    def _find_pull_request(self, part: Part) -> Outcome | None:
+        return _opened(pull) if (pull := self._pull_request(part)) else None
 
-    def _abandon_pull_request(self, job: Job, key: str) -> Outcome:
-        self._delete_branch(job)
+    def _abandon_pull_request(self, part: Part, key: str) -> Outcome:
+        self._delete_branch(part)
         return Outcome("cancelled", "It was cut short before the pull request was opened.")
 
-    def _close_pull_request(self, job: Job, key: str) -> Outcome:
-        if not (pull := self._pull_request(job)):
+    def _close_pull_request(self, part: Part, key: str) -> Outcome:
+        if not (pull := self._pull_request(part)):
             return Outcome("undone", "No pull request had been needed.")
         if pull["state"] == "open":
             path = f"/repos/{self._own}/pulls/{pull['number']}"
@@ -263,16 +263,16 @@ class RepositoryActions:
                 raise Refusal(str(error)) from error
         if pull.get("merged_at"):
             raise Refusal(f"{pull['html_url']} was merged. Revert it by hand.")
-        self._delete_branch(job)
+        self._delete_branch(part)
         return Outcome("undone", f"Closed {pull['html_url']}")
 
-    def _delete_branch(self, job: Job) -> None:
-        ref = f"refs/heads/{job.branch}"
+    def _delete_branch(self, part: Part) -> None:
+        ref = f"refs/heads/{part.branch}"
         with self._clone() as git:
             if not git.find(ref):
                 return
-            if (head := git.fetch(ref)) != _marked(git, head, job.trailer("do")):
-                raise Refusal(f"The branch {job.branch} has someone else's commits, so it stays.")
+            if (head := git.fetch(ref)) != _marked(git, head, part.trailer("do")):
+                raise Refusal(f"The branch {part.branch} has someone else's commits, so it stays.")
             _push(git, ref, head, "")
 
     # A command.
@@ -286,27 +286,27 @@ class RepositoryActions:
         command = self._settings.commands.get(name)
         return seconds(command.timeout) if command else 0
 
-    def _command_deed(self, job: Job, name: str, undoing: dict[str, Any] | None) -> Deed:
+    def _command_deed(self, part: Part, name: str, undoing: dict[str, Any] | None) -> Deed:
         success: Verdict = "applied" if undoing is None else "undone"
 
         def perform(key: str) -> Outcome:
             with self._clone() as git:
                 try:
                     if undoing is not None:
-                        git.check_out(job.ref)
+                        git.check_out(part.ref)
                     # A checkout can take minutes, so the branch is read once more after it.
-                    elif moved := self._check_out(git, job) or _moved(job, git.find(job.ref)):
+                    elif moved := self._check_out(git, part) or _moved(part, git.find(part.ref)):
                         return moved
                 except GitError as error:
                     raise EffectNotDoneError(str(error)) from error
-                output = self._run(git, job, name, undoing, key)
+                output = self._run(git, part, name, undoing, key)
             return Outcome(success, f"Ran {name}.", {"output": output})
 
         def probe(key: str) -> Outcome | None:
             command = self._command(name)
             with self._clone() as git:
-                git.check_out(job.ref)
-                given = _input(job, undoing)
+                git.check_out(part.ref)
+                given = _input(part, undoing)
                 status, output, _ = edits.run(command.probe, command, git.folder, given, key)
             if status > 1:
                 raise edits.UnfinishedError(f"The probe of {name} exited with {status}.")
@@ -320,9 +320,9 @@ class RepositoryActions:
         )
 
     def _run(
-        self, git: Clone, job: Job, name: str, undoing: dict[str, Any] | None, key: str
+        self, git: Clone, part: Part, name: str, undoing: dict[str, Any] | None, key: str
     ) -> str:
-        command, given = self._command(name), _input(job, undoing)
+        command, given = self._command(name), _input(part, undoing)
         status, output, said = edits.run(command.run, command, git.folder, given, key)
         if status:
             raise Refusal(f"The command {name} exited with {status}. {said}".strip())
@@ -339,11 +339,11 @@ def _final(perform: Callable[[str], Outcome], verdict: Verdict) -> Callable[[str
     return performed
 
 
-def _input(job: Job, undoing: dict[str, Any] | None) -> dict[str, Any]:
-    order = job.order
+def _input(part: Part, undoing: dict[str, Any] | None) -> dict[str, Any]:
+    order = part.order
     return {
-        "transaction": job.transaction,
-        "name": job.name,
+        "transaction": part.transaction,
+        "name": part.name,
         "sha": order.target.sha,
         "state": order.target.state,
         "needs": order.needs,
@@ -365,8 +365,8 @@ def _push(git: Clone, ref: str, old: str, new: str) -> None:
         raise
 
 
-def _moved(job: Job, head: str) -> Outcome | None:
-    target = job.order.target
+def _moved(part: Part, head: str) -> Outcome | None:
+    target = part.order.target
     if head == target.sha:
         return None
     if not head:
@@ -375,8 +375,8 @@ def _moved(job: Job, head: str) -> Outcome | None:
     return Outcome("moved", detail, {"sha": head})
 
 
-def _unchanged(job: Job) -> Outcome:
-    return Outcome("applied", "There was nothing to change.", {"sha": job.order.target.sha})
+def _unchanged(part: Part) -> Outcome:
+    return Outcome("applied", "There was nothing to change.", {"sha": part.order.target.sha})
 
 
 def _pushed(commit: str) -> Outcome:

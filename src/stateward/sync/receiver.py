@@ -29,7 +29,7 @@ from stateward.runs.manager import Opening
 from stateward.runs.run import Run
 from stateward.state import State
 from stateward.sync import keys, messages, settings
-from stateward.sync.actions import Actions, Deed, Job, RepositoryActions
+from stateward.sync.actions import Actions, Deed, Part, RepositoryActions
 from stateward.sync.broker import Broker
 from stateward.sync.courier import Courier, Letter, note
 from stateward.sync.ledger import PREFIX
@@ -129,21 +129,21 @@ class Receiver:
     def _act(self, run: Run, letter: Letter) -> Outcome:
         assert isinstance(letter.body, Order)
         attempt, order = run._steps.attempt, letter.body
-        job = Job(letter.header.transaction, letter.label.name, letter.label.instance, order)
+        part = Part(letter.header.transaction, letter.label.name, letter.label.instance, order)
         action, results = f"action {order.round}", attempt.fold.results
         if letter.label.asks == "request":
             if _CANCEL in results:
                 return Outcome("cancelled", "The request came after its cancellation.")
-            return _perform(run, action, self._actions.action(job), "applied")
+            return _perform(run, action, self._actions.action(part), "applied")
         run.effect("cancel", lambda idempotency_key: True, idempotent=True)
-        fold, deed = attempt.fold, self._actions.action(job)
+        fold, deed = attempt.fold, self._actions.action(part)
         if all(f"{action}#1" not in table for table in (results, fold.intents, fold.declined)):
             return Outcome("cancelled", "Nothing had been done.")
         # This finds out how the action ended. One that was cut short is not carried on.
         done = _perform(run, action, replace(deed, perform=deed.abandon), "applied")
         if done.verdict != "applied":
             return Outcome("cancelled", done.detail)
-        undo = self._actions.compensation(job, done.result)
+        undo = self._actions.compensation(part, done.result)
         return _perform(run, f"undo {letter.label.round}", undo, "undone")
 
 

@@ -36,7 +36,7 @@ def index() -> str:
 def run() -> str:
     audit = _audit()
     attempts = audit.attempts()
-    # What has fallen, or was not done, is what a reader is looking for.
+    # What is withheld, or was not done, is what a reader is looking for.
     facts = sorted(audit.facts(), key=lambda fact: fact.status in ("released", "deleted"))
     effects = sorted(audit.effects(), key=lambda effect: effect.status == "done")
     return render_template(

@@ -19,7 +19,7 @@ _GB = 1e9
 _MONTH_HOURS = 730
 
 
-class Job(Struct, frozen=True):
+class JobLoad(Struct, frozen=True):
     """A run's share for one job."""
 
     seconds: float
@@ -31,7 +31,7 @@ class Job(Struct, frozen=True):
     record_bytes: float
 
     @classmethod
-    def of(cls, load: Workload) -> "Job":
+    def of(cls, load: Workload) -> "JobLoad":
         units, each = load.steps + load.effects + load.writes, seconds(load.step_time, "step_time")
         size = units * load.step_bytes + records(load) * RECORD_BYTES
         # Three commits open and close an attempt; an effect has one before it and one after.
@@ -83,7 +83,7 @@ class Month:
     def __init__(self, settings: Settings, interval: float, keep: int) -> None:
         self._settings = settings
         self._load = settings.workload
-        self._job = Job.of(self._load)
+        self._job = JobLoad.of(self._load)
         self._jobs = self._load.runs * self._load.jobs
         self._interval = interval
         self._keep = keep

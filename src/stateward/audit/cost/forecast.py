@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stateward import config
 from stateward._util.clock import seconds
 from stateward._util.wording import count
-from stateward.audit.cost.engines import Estimate, Job, Month
+from stateward.audit.cost.engines import Estimate, JobLoad, Month
 from stateward.audit.cost.recorded import Recorded, measure
 from stateward.audit.cost.settings import Prices, Settings, Workload
 from stateward.audit.layout import Block, Heading, Table, Text, duration
@@ -136,7 +136,7 @@ def _priced(use: tuple[ModelCost, float], prices: Prices, notes: list[str]) -> M
 
 def _trades(settings: Settings, chosen: float, model_usd: float) -> list[Trade]:
     load, trades = settings.workload, []
-    job = Job.of(load)
+    job = JobLoad.of(load)
     working = job.seconds * load.jobs * load.runs
     per_second = settings.prices.minute(load.runner) / 60 + (model_usd / working if working else 0)
     for interval in sorted({*_INTERVALS, chosen}):

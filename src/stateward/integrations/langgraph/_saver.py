@@ -1,4 +1,4 @@
-"""The checkpointer. A thread is a shelf, which holds two kinds of version.
+"""The checkpointer. A thread is a stream, which holds two kinds of version.
 
 - A checkpoint: in the group `checkpoints, NAMESPACE`, keyed by its id and labelled with its
   parent's. Its parts are its own fields, its metadata and each channel.
@@ -29,7 +29,7 @@ from langgraph.checkpoint.base import (
 )
 
 from stateward.errors import InvalidInputError, StateConflictError
-from stateward.integrations._versions import Group, Shelf, Shelves, Version, Versions
+from stateward.integrations._versions import Group, Version, Versions, VersionStream, VersionStreams
 from stateward.integrations.langgraph._codec import GraphCodec
 from stateward.log.records import Record
 
@@ -49,7 +49,7 @@ class StatewardSaver(BaseCheckpointSaver[int]):
     def __init__(self, state: "State", *, types: Iterable[type] = ()) -> None:
         """`types` are the classes with methods that the graph's state may hold."""
         super().__init__()
-        self._threads = Shelves(state._engine.log, "langgraph")
+        self._threads = VersionStreams(state._engine.log, "langgraph")
         self._codec = GraphCodec(types)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
@@ -68,10 +68,10 @@ class StatewardSaver(BaseCheckpointSaver[int]):
         wanted = (config or {}).get("configurable", {})
         last = get_checkpoint_id(before) if before else None
         found = []
-        for shelf in [self._thread(config)] if config and "thread_id" in wanted else self._threads:
-            with shelf.read() as thread:
+        for stream in [self._thread(config)] if config and "thread_id" in wanted else self._threads:
+            with stream.read() as thread:
                 found += [
-                    (version, shelf)
+                    (version, stream)
                     for version in _checkpoints(thread)
                     if wanted.get("checkpoint_ns") in (None, version.group[1])
                     and wanted.get("checkpoint_id") in (None, version.key)
@@ -79,9 +79,9 @@ class StatewardSaver(BaseCheckpointSaver[int]):
                     and (not filter or self._matches(thread, version, filter))
                 ]
         found.sort(key=lambda pair: pair[0].key, reverse=True)
-        for version, shelf in found[:limit]:
+        for version, stream in found[:limit]:
             # No lock is held while the caller has the tuple, so it may write between two.
-            with shelf.read(fresh=False) as thread:
+            with stream.read(fresh=False) as thread:
                 current = thread.get(version.group, version.key)
                 loaded = self._tuple(thread, current) if current else None
             if loaded:
@@ -159,9 +159,9 @@ class StatewardSaver(BaseCheckpointSaver[int]):
         return histories
 
     def delete_thread(self, thread_id: str) -> None:
-        shelf = self._threads.named(str(thread_id))
-        shelf.clear()
-        shelf.purge()
+        stream = self._threads.named(str(thread_id))
+        stream.clear()
+        stream.purge()
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         runs = set(_several(run_ids, "run_ids"))
@@ -174,14 +174,14 @@ class StatewardSaver(BaseCheckpointSaver[int]):
                 cut_off = version.id not in doomed and parent and parent.id in doomed
                 if cut_off and self._needed_by(thread, version):
                     raise InvalidInputError(
-                        f"The thread {thread.shelf!r} has a DeltaChannel that is rebuilt from "
+                        f"The thread {thread.name!r} has a DeltaChannel that is rebuilt from "
                         "those runs. Prune or delete the thread instead."
                     )
             return _with_writes(thread, [version for version in every if version.id in doomed])
 
-        for shelf in self._threads if runs else ():
-            if shelf.remove(choose):
-                shelf.purge()
+        for stream in self._threads if runs else ():
+            if stream.remove(choose):
+                stream.purge()
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         with self._threads.named(str(source_thread_id)).read() as source:
@@ -202,8 +202,8 @@ class StatewardSaver(BaseCheckpointSaver[int]):
         for thread_id in _several(thread_ids, "thread_ids"):
             if strategy == "delete":
                 self.delete_thread(thread_id)
-            elif (shelf := self._threads.named(thread_id)).remove(choose):
-                shelf.purge()
+            elif (stream := self._threads.named(thread_id)).remove(choose):
+                stream.purge()
 
     def with_allowlist(self, extra_allowlist: Collection[tuple[str, ...]]) -> "StatewardSaver":
         clone = copy.copy(self)
@@ -262,7 +262,7 @@ class StatewardSaver(BaseCheckpointSaver[int]):
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         await asyncio.to_thread(self.prune, thread_ids, strategy=strategy)
 
-    def _thread(self, config: RunnableConfig) -> Shelf:
+    def _thread(self, config: RunnableConfig) -> VersionStream:
         return self._threads.named(str(config["configurable"]["thread_id"]))
 
     def _load(self, thread: Versions, version: Version, part: str) -> Any:
@@ -289,10 +289,10 @@ class StatewardSaver(BaseCheckpointSaver[int]):
         }
         namespace, parent = version.group[1], version.label[0]
         return CheckpointTuple(
-            _config(thread.shelf, namespace, version.key),
+            _config(thread.name, namespace, version.key),
             checkpoint,
             self._metadata(thread, version),
-            _config(thread.shelf, namespace, parent) if parent else None,
+            _config(thread.name, namespace, parent) if parent else None,
             self._writes(thread, version),
         )
 
@@ -321,7 +321,7 @@ def _first(thread: Versions, parent: Version | None, part: str, count: int) -> l
     held = thread.value(parent, part) if count and parent and part in parent.parts else []
     if len(held) < count:
         raise StateConflictError(
-            f"The thread {thread.shelf!r} was pruned or deleted while its graph ran. Run it again."
+            f"The thread {thread.name!r} was pruned or deleted while its graph ran. Run it again."
         )
     return list(held[:count])
 

@@ -5,8 +5,8 @@ compare-and-swap. Other jobs are asked before every save and, within the request
 every load. Two that save in the same moment, or in overlapping runs, can fork the history; the
 next to see both refuses it.
 
-A save that is `coalescing` waits in the ledger, where the job's other processes see it, and goes up
-with the next checkpoint. Runs ask for that once the job's uploads are rationed.
+A save that is `coalescing` waits in the scratch space, where the job's other processes see it,
+and goes up with the next checkpoint. Runs ask for that once the job's uploads are rationed.
 """
 
 import math
@@ -26,9 +26,9 @@ from msgspec.structs import replace
 from stateward._util.clock import Clock
 from stateward.errors import InvalidInputError, StateConflictError, StateIntegrityError
 from stateward.github import runtime
+from stateward.stores.artifact.copies import SHARD_BYTES, Copies, Copy, WorkflowRun
 from stateward.stores.artifact.history import Ancestry, Change, ForkError, Stamp, State, tips
 from stateward.stores.artifact.scope import Scope
-from stateward.stores.artifact.shelf import SHARD_BYTES, Copy, Run, Shelf
 from stateward.stores.protocol import Guarantees, Note, Page
 
 _OPENING = 5
@@ -65,21 +65,21 @@ def connect(
     else:
         scope = Scope.of_job(environment, "state", name)
     clock = clock or Clock()
-    shelf = Shelf(scope, dict(environment), clock, keep=int(keep), other_runs=runs == "all")
-    return ArtifactStore(shelf, clock)
+    copies = Copies(scope, dict(environment), clock, keep=int(keep), other_runs=runs == "all")
+    return ArtifactStore(copies, clock)
 
 
 class _Progress(Struct):
     """How far this job has looked."""
 
     version: str = ""
-    """Changes with the state that the ledger holds."""
+    """Changes with the state that the scratch space holds."""
     other_runs_at: float = 0
     unsure: bool = True
     """An upload or a search did not finish, so the next call must look."""
     passed_over: set[str] = set()
     waiting: bool = False
-    """The ledger has saves that no checkpoint has yet."""
+    """The scratch space has saves that no checkpoint has yet."""
     shared: bool = False
     """Another job has saved while this one ran. A save that waited would fork the history."""
 
@@ -87,16 +87,16 @@ class _Progress(Struct):
 class ArtifactStore:
     guarantees = Guarantees(arbitrates=False)
 
-    def __init__(self, shelf: Shelf, clock: Clock) -> None:
-        self._shelf, self._ledger, self._clock = shelf, shelf.ledger, clock
+    def __init__(self, copies: Copies, clock: Clock) -> None:
+        self._copies, self._scratch, self._clock = copies, copies.scratch, clock
         self._state, self._progress = State(), _Progress()
         self._opened: set[str] = set()
         self._opening_until = 0.0
-        self.writable = shelf.writable
+        self.writable = copies.writable
 
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
-        self._shelf.require_writable()
-        with self._ledger.locked():
+        self._copies.require_writable()
+        with self._scratch.locked():
             if may_wait := _coalescing.get():
                 self._look(stream)
             run = None if may_wait and not self._progress.shared else self._catch_up()
@@ -108,7 +108,7 @@ class ArtifactStore:
                 return self._publish(run, change.stamp, state)
             self._progress.waiting = True
             self._note(unsure=False)
-            self._ledger.put(self._successor(), change)
+            self._scratch.put(self._successor(), change)
             self._state = state
 
     def load(self, stream: str, after: int, limit: int) -> Page:
@@ -121,8 +121,8 @@ class ArtifactStore:
         return sorted(name for name in streams if name.startswith(prefix) and streams[name].commits)
 
     def trim(self, stream: str, through: int) -> None:
-        self._shelf.require_writable()
-        with self._ledger.locked():
+        self._copies.require_writable()
+        with self._scratch.locked():
             run = self._catch_up()
             if through > self._state.stream(stream).floor:
                 change = Change(stream, self._stamp(self._state.ancestry), floor=through)
@@ -130,7 +130,7 @@ class ArtifactStore:
 
     def pace(self) -> float:
         """The seconds for which plain steps should now be coalesced; 0 while the budget allows."""
-        return self._ledger.pace()
+        return self._scratch.pace()
 
     @contextmanager
     def coalescing(self) -> Iterator[None]:
@@ -143,7 +143,7 @@ class ArtifactStore:
 
     def flush(self) -> None:
         """Uploads the saves that a killed process of this job left waiting."""
-        with self._ledger.locked():
+        with self._scratch.locked():
             self._recall()
             if self._progress.waiting:
                 self._publish_waiting(self._catch_up())
@@ -154,9 +154,9 @@ class ArtifactStore:
         In the workflow it saves a checkpoint that supersedes the others. Elsewhere nothing can be
         uploaded, so it deletes the others.
         """
-        with self._ledger.locked():
+        with self._scratch.locked():
             self._recall()
-            run = self._shelf.this_run()
+            run = self._copies.this_run()
             found, ancestry = self._search(Ancestry(), run, other_runs=True)
             ends = _ends(found)
             if _merge(ends.values()) is not None:
@@ -168,21 +168,21 @@ class ArtifactStore:
             state = ends[name]
             for other in ends.values():
                 state = _merge([state, other]) or state
-            if self._shelf.writable:
+            if self._copies.writable:
                 stamp = self._stamp(ancestry)
                 self._publish(run, stamp, state.superseding(ancestry, stamp))
                 return
-            for run in self._shelf.other_runs(state.ancestry.settled):
+            for run in self._copies.other_runs(state.ancestry.settled):
                 for copy in run.copies:
                     if not state.ancestry.covers((copy.writer, copy.sequence)):
-                        self._shelf.discard(run, copy)
+                        self._copies.discard(run, copy)
             self._adopt(state)
 
     def close(self) -> None:
-        self._shelf.close()
+        self._copies.close()
 
     def _current(self, stream: str) -> State:
-        with self._ledger.locked():
+        with self._scratch.locked():
             self._look(stream)
             return self._state
 
@@ -194,7 +194,7 @@ class ArtifactStore:
         if (
             self._progress.unsure
             or self._other_runs_due()
-            or (not opening and self._ledger.may_look())
+            or (not opening and self._scratch.may_look())
         ):
             self._catch_up()
         self._opening_until = self._opening_until or self._clock.monotonic() + _OPENING
@@ -205,41 +205,41 @@ class ArtifactStore:
 
     def _recall(self) -> None:
         """Takes over what another process of this job has learnt."""
-        progress = self._ledger.get(f"progress {self._shelf.key}", _Progress) or _Progress()
+        progress = self._scratch.get(f"progress {self._copies.key}", _Progress) or _Progress()
         if progress.version != self._progress.version:
-            kept = self._ledger.get(f"state {self._shelf.key}", tuple[Ancestry, bytes])
+            kept = self._scratch.get(f"state {self._copies.key}", tuple[Ancestry, bytes])
             self._state = State.decode(*kept) if kept else State()
         self._progress = progress
-        while progress.waiting and (change := self._ledger.get(self._successor(), Change)):
+        while progress.waiting and (change := self._scratch.get(self._successor(), Change)):
             self._state = self._state.changed(change, SHARD_BYTES)
 
     def _successor(self) -> str:
         """Where a waiting save is noted. Noting the whole state each time would be quadratic."""
-        return f"after {self._state.ancestry.sequence} {self._shelf.key}"
+        return f"after {self._state.ancestry.sequence} {self._copies.key}"
 
     def _note(self, *, unsure: bool) -> None:
         self._progress.unsure = unsure
-        self._ledger.put(f"progress {self._shelf.key}", self._progress)
+        self._scratch.put(f"progress {self._copies.key}", self._progress)
 
     def _adopt(self, state: State) -> None:
         if (state.ancestry, state.log) != (self._state.ancestry, self._state.log):
             # The version goes first: if this process dies here, the others load and look again.
             self._state, self._progress.version = state, os.urandom(8).hex()
             self._note(unsure=True)
-            self._ledger.put(f"state {self._shelf.key}", (state.ancestry, state.log))
+            self._scratch.put(f"state {self._copies.key}", (state.ancestry, state.log))
         self._note(unsure=False)
 
-    def _catch_up(self) -> Run:
+    def _catch_up(self) -> WorkflowRun:
         self._recall()
         self._note(unsure=True)
-        run, due = self._shelf.this_run(), self._other_runs_due()
+        run, due = self._copies.this_run(), self._other_runs_due()
         found, ancestry = self._search(self._state.ancestry, run, other_runs=due)
         try:
             state = reduce(State.merged, tips([self._state, *found.values()]))
         except ForkError as fork:
             if self._progress.waiting:  # Only an uploaded side can be chosen.
                 self._publish_waiting(run)
-                run = self._shelf.this_run()
+                run = self._copies.this_run()
                 self._note(unsure=True)
             ends = _ends(self._search(Ancestry(), run, other_runs=True)[0])
             raise StateIntegrityError(
@@ -258,10 +258,10 @@ class ArtifactStore:
         return run
 
     def _is_anothers_news(self, stamp: Stamp) -> bool:
-        return not self._state.ancestry.covers(stamp) and stamp[0] != self._ledger.writer()
+        return not self._state.ancestry.covers(stamp) and stamp[0] != self._scratch.writer()
 
     def _search(
-        self, known: Ancestry, this_run: Run, *, other_runs: bool
+        self, known: Ancestry, this_run: WorkflowRun, *, other_runs: bool
     ) -> tuple[dict[str, State], Ancestry]:
         """Downloads the checkpoints that are news, and says what is known with them."""
 
@@ -269,7 +269,7 @@ class ArtifactStore:
             return known.settled(marker)
 
         found = {}
-        for run in chain([this_run], self._shelf.other_runs(settled) if other_runs else ()):
+        for run in chain([this_run], self._copies.other_runs(settled) if other_runs else ()):
             for copy in run.copies:
                 stamp = (copy.writer, copy.sequence)
                 if not known.covers(stamp) and (state := self._read(run, copy)):
@@ -278,10 +278,10 @@ class ArtifactStore:
             known |= Ancestry(markers=run.finished_markers)
         return found, known
 
-    def _read(self, run: Run, copy: Copy) -> State | None:
+    def _read(self, run: WorkflowRun, copy: Copy) -> State | None:
         if copy.name in self._progress.passed_over:
             return None
-        if not (whole := self._shelf.read(run, copy, _MAX_BYTES)):
+        if not (whole := self._copies.read(run, copy, _MAX_BYTES)):
             self._progress.passed_over.add(copy.name)
             return None
         try:
@@ -293,24 +293,24 @@ class ArtifactStore:
             ) from error
 
     def _stamp(self, ancestry: Ancestry) -> Stamp:
-        return self._ledger.writer(), self._shelf.reserve(ancestry.sequence)
+        return self._scratch.writer(), self._copies.reserve(ancestry.sequence)
 
-    def _publish(self, run: Run, stamp: Stamp, state: State) -> None:
+    def _publish(self, run: WorkflowRun, stamp: Stamp, state: State) -> None:
         self._opening_until = -math.inf
         self._note(unsure=True)
-        self._shelf.write(run, stamp[1], state.ancestry, _bounded(state).log)
+        self._copies.write(run, stamp[1], state.ancestry, _bounded(state).log)
         self._adopt(state)
         self._progress.waiting = False
         self._note(unsure=False)
 
-    def _publish_waiting(self, run: Run) -> None:
+    def _publish_waiting(self, run: WorkflowRun) -> None:
         stamp = self._stamp(self._state.ancestry)
         ancestry = self._state.ancestry | Ancestry(dict([stamp]))
         self._publish(run, stamp, replace(self._state, ancestry=ancestry))
 
-    def _say_what_is_missing(self, run: Run, state: State) -> None:
-        scope = self._shelf.scope
-        if scope.attempt > 1 and not run.copies and self._shelf.writable:
+    def _say_what_is_missing(self, run: WorkflowRun, state: State) -> None:
+        scope = self._copies.scope
+        if scope.attempt > 1 and not run.copies and self._copies.writable:
             runtime.warn(
                 "No checkpoint from this run's earlier attempts can be seen: "
                 '"Re-run all jobs" hides them. What they did will be done again.'

@@ -42,7 +42,7 @@ class _Budget(Struct):
         return float(_INTERVAL * 2 ** (max(0, self.uploaded - _SCARCE) / 8))
 
 
-class Ledger:
+class Scratch:
     """Without a folder, it is private to this object. Change it only while holding `locked`."""
 
     def __init__(self, folder: Path | None, clock: Clock) -> None:

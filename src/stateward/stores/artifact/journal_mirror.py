@@ -11,8 +11,8 @@ from pathlib import Path
 from stateward._util.clock import Clock
 from stateward.github.artifacts import Artifacts
 from stateward.github.cache import replace_file
+from stateward.stores.artifact.copies import Copies
 from stateward.stores.artifact.scope import Scope
-from stateward.stores.artifact.shelf import Shelf
 
 _KEEP = 5
 
@@ -34,24 +34,24 @@ class JournalMirror:
     ) -> None:
         self.path = Path(path)
         scope = Scope.of_job(environment, "journal", name)
-        self._shelf = Shelf(scope, dict(environment), clock or Clock(), keep=_KEEP)
-        self._ledger, self._key = self._shelf.ledger, f"mirrored {self._shelf.key}"
+        self._copies = Copies(scope, dict(environment), clock or Clock(), keep=_KEEP)
+        self._scratch, self._key = self._copies.scratch, f"mirrored {self._copies.key}"
 
     def push(self) -> str | None:
         """Uploads the file if it changed, and returns the artifact's name."""
-        self._shelf.require_writable()
-        with self._ledger.locked():
+        self._copies.require_writable()
+        with self._scratch.locked():
             try:
                 data = self.path.read_bytes()
             except FileNotFoundError:
                 return None
             sha256 = hashlib.sha256(data).digest()
-            if sha256 == self._ledger.get(self._key, bytes):
+            if sha256 == self._scratch.get(self._key, bytes):
                 return None
-            run = self._shelf.this_run()
-            sequence = self._shelf.reserve(run.copies[0].sequence if run.copies else 0)
-            name = self._shelf.write(run, sequence, None, data)
-            self._ledger.put(self._key, sha256)
+            run = self._copies.this_run()
+            sequence = self._copies.reserve(run.copies[0].sequence if run.copies else 0)
+            name = self._copies.write(run, sequence, None, data)
+            self._scratch.put(self._key, sha256)
             return name
 
     def restore(self, *, other_runs: bool = True, max_bytes: int = 200_000_000) -> str | None:
@@ -59,21 +59,21 @@ class JournalMirror:
 
         Returns the artifact's name. If there is none, the file is left as it is.
         """
-        with self._ledger.locked():
-            earlier = self._shelf.other_runs(lambda marker: False) if other_runs else ()
-            for run in chain([self._shelf.this_run()], earlier):
+        with self._scratch.locked():
+            earlier = self._copies.other_runs(lambda marker: False) if other_runs else ()
+            for run in chain([self._copies.this_run()], earlier):
                 for copy in run.copies:
-                    if whole := self._shelf.read(run, copy, max_bytes):
+                    if whole := self._copies.read(run, copy, max_bytes):
                         replace_file(self.path, whole[1])
                         return copy.name
         return None
 
     def pace(self) -> float:
         """0 while the job's budget allows a `push`; else the seconds between uploads."""
-        return self._ledger.pace()
+        return self._scratch.pace()
 
     def close(self) -> None:
-        self._shelf.close()
+        self._copies.close()
 
 
 def journals_of_this_run(
@@ -89,10 +89,10 @@ def journals_of_this_run(
     pattern = re.compile(rf".*-{scope.run}-journal-([a-z0-9_-]{{1,50}})\.\d+\.\d+\.\w+\.json")
     for name in sorted({found[1] for found in map(pattern.fullmatch, listed) if found}):
         named = Scope.of_job(environment, "journal", name)
-        with closing(Shelf(named, dict(environment), Clock(), keep=1)) as shelf:
-            run = shelf.this_run()
+        with closing(Copies(named, dict(environment), Clock(), keep=1)) as copies:
+            run = copies.this_run()
             newest: dict[str, tuple[str, bytes]] = {}
             for copy in run.copies:
-                if copy.writer not in newest and (whole := shelf.read(run, copy, max_bytes)):
+                if copy.writer not in newest and (whole := copies.read(run, copy, max_bytes)):
                     newest[copy.writer] = copy.name, whole[1]
         yield from reversed(newest.values())

@@ -34,8 +34,8 @@ from stateward.github import results, runtime
 from stateward.github.artifacts import Artifact, Artifacts, unpack
 from stateward.github.client import GitHubClient
 from stateward.github.transport import Transport
-from stateward.stores.artifact.ledger import Ledger
 from stateward.stores.artifact.scope import Scope, digest, own_file, workflow_file
+from stateward.stores.artifact.scratch import Scratch
 
 # With its manifest, and zipped without gain, this still makes an artifact of under 10 MB.
 SHARD_BYTES = 9_900_000
@@ -71,7 +71,7 @@ class Copy(Struct, frozen=True, order=True):
     name: str
 
 
-class Run(Struct):
+class WorkflowRun(Struct):
     """What one trusted run holds."""
 
     copies: list[Copy]
@@ -81,8 +81,8 @@ class Run(Struct):
     """If the run is over, the ids of its markers. It adds no copy without adding a marker."""
 
 
-class Shelf:
-    """Hold `ledger.locked()` while using it."""
+class Copies:
+    """Hold `scratch.locked()` while using it."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Shelf:
             job += [*self._service.owner, str(scope.run), str(scope.attempt)]
             temporary = environment.get("RUNNER_TEMP") or cache_folder()
             folder = Path(temporary, "stateward-jobs", digest(*job))
-        self.ledger = Ledger(folder, clock)
+        self.scratch = Scratch(folder, clock)
 
     @property
     def writable(self) -> bool:
@@ -121,11 +121,11 @@ class Shelf:
             )
         return self._service
 
-    def this_run(self) -> Run:
+    def this_run(self) -> WorkflowRun:
         """Without a runtime token it is empty, and `other_runs` includes it."""
         return self._run(self.scope.run, self._service.list() if self._service else {})
 
-    def other_runs(self, settled: Callable[[int], bool]) -> Iterator[Run]:
+    def other_runs(self, settled: Callable[[int], bool]) -> Iterator[WorkflowRun]:
         """Trusted runs, the latest to begin writing first. Skips markers that are `settled`."""
         if not self._other_runs:
             return
@@ -146,7 +146,7 @@ class Shelf:
             if met_settled and all(page[0]["id"] >= page[-1]["id"] for page in pages if page):
                 return
 
-    def read(self, run: Run, copy: Copy, max_bytes: int) -> tuple[Raw, bytes] | None:
+    def read(self, run: WorkflowRun, copy: Copy, max_bytes: int) -> tuple[Raw, bytes] | None:
         """What was given to `write`, or None, with a warning, if the copy is not whole."""
         try:
             files = self._download(run.artifacts[copy.name])
@@ -169,12 +169,12 @@ class Shelf:
         """A sequence number for `write`. None is used twice: a failed upload may land yet."""
         written = self._written()
         written.sequence = max(written.sequence, after) + 1
-        self.ledger.put(f"written {self.key}", written)
+        self.scratch.put(f"written {self.key}", written)
         return written.sequence
 
-    def write(self, run: Run, sequence: int, about: object, data: bytes) -> str:
+    def write(self, run: WorkflowRun, sequence: int, about: object, data: bytes) -> str:
         """Uploads a copy and returns its name. `run` is a fresh `this_run()`."""
-        writer, written = self.ledger.writer(), self._written()
+        writer, written = self.scratch.writer(), self._written()
         if not any(copy.attempt == self.scope.attempt for copy in run.copies):
             self._announce(run)
         shards = []
@@ -185,7 +185,7 @@ class Shelf:
                 name = self.scope.artifact_name(sequence, writer, number + 1)
                 self._upload_new(name, {"data": part})
                 written.shards[sha256] = name
-                self.ledger.put(f"written {self.key}", written)
+                self.scratch.put(f"written {self.key}", written)
             shards.append((written.shards[sha256], sha256))
         manifest = msgspec.json.encode(_Manifest(_FORMAT, shards, Raw(msgspec.json.encode(about))))
         name = self.scope.artifact_name(sequence, writer)
@@ -193,33 +193,33 @@ class Shelf:
             name, {"manifest.json": manifest, "data": data[len(shards) * SHARD_BYTES :]}
         )
         written.copies = [*written.copies, [name, *(shard for shard, _ in shards)]][-self._keep :]
-        self.ledger.put(f"written {self.key}", written)
+        self.scratch.put(f"written {self.key}", written)
         self._prune(run, writer, {name for names in written.copies for name in names})
         return name
 
-    def discard(self, run: Run, copy: Copy) -> None:
+    def discard(self, run: WorkflowRun, copy: Copy) -> None:
         """Deletes another run's copy. It takes `actions: write`."""
         path = f"/repos/{self.scope.repository}/actions/artifacts/{run.artifacts[copy.name].id}"
         self._api().request("DELETE", path, idempotent=True, allow={404})
 
     def close(self) -> None:
-        for resource in (self._service, self._client, self.ledger):
+        for resource in (self._service, self._client, self.scratch):
             if resource:
                 resource.close()
 
     def _written(self) -> _Written:
-        return self.ledger.get(f"written {self.key}", _Written) or _Written()
+        return self.scratch.get(f"written {self.key}", _Written) or _Written()
 
-    def _run(self, run: int, artifacts: dict[str, Artifact]) -> Run:
+    def _run(self, run: int, artifacts: dict[str, Artifact]) -> WorkflowRun:
         pattern = self.scope.pattern(run)
         copies = [
             Copy(int(match["sequence"]), int(match["attempt"]), match["writer"], name)
             for name in artifacts
             if (match := pattern.fullmatch(name)) and not match["shard"]
         ]
-        return Run(sorted(copies, reverse=True), artifacts)
+        return WorkflowRun(sorted(copies, reverse=True), artifacts)
 
-    def _other_run(self, number: int, markers: list[int]) -> Run:
+    def _other_run(self, number: int, markers: list[int]) -> WorkflowRun:
         runs = f"/repos/{self.scope.repository}/actions/runs"
         # The status comes first: only a list made after the run ended is its last.
         record = self._api().get(f"{runs}/{number}")
@@ -271,7 +271,7 @@ class Shelf:
                 f"{artifact.name} was deleted while it was being read. Try again."
             ) from error
 
-    def _shard(self, run: Run, name: str, sha256: str) -> bytes:
+    def _shard(self, run: WorkflowRun, name: str, sha256: str) -> bytes:
         data = self._download(run.artifacts[name])["data"]
         if len(data) != SHARD_BYTES or hashlib.sha256(data).hexdigest() != sha256:
             raise StateIntegrityError(f"{name} is not the shard that it was written with.")
@@ -279,7 +279,7 @@ class Shelf:
 
     def _upload(self, name: str, files: Mapping[str, bytes]) -> None:
         service = self.require_writable()
-        self.ledger.count_upload()
+        self.scratch.count_upload()
         service.upload(name, files)
 
     def _upload_new(self, name: str, files: Mapping[str, bytes]) -> None:
@@ -289,7 +289,7 @@ class Shelf:
             # No one else uses this name: it was taken by our own request, whose reply was lost.
             raise StateServiceUnavailableError(f"The upload of {name} was cut short.") from error
 
-    def _announce(self, run: Run) -> None:
+    def _announce(self, run: WorkflowRun) -> None:
         names = self.scope.markers()
         if self.scope.attempt == 1 and any(name in run.artifacts for name in names):
             return
@@ -312,7 +312,7 @@ class Shelf:
             "If this lasts, re-run all jobs."
         )
 
-    def _prune(self, run: Run, writer: str, kept: set[str]) -> None:
+    def _prune(self, run: WorkflowRun, writer: str, kept: set[str]) -> None:
         pattern = self.scope.pattern(self.scope.run)
         # The copy is saved by now. What cannot be deleted is tried again after the next.
         with suppress(StatewardError):
