@@ -1,7 +1,6 @@
 """Durable, governed state for AI agents in GitHub Actions.
 
-What is named here is public, and keeps working in every later release. A name's module is
-imported when the name is first used.
+A name's module is imported when the name is first used.
 """
 
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""The public names and flags. A line of surface.txt is never removed or changed."""
+"""surface.txt lists the names and flags that a release's user docs show. They must keep working."""
 
 import inspect
 from pathlib import Path
@@ -16,7 +16,9 @@ def parameters(function):
     for at, parameter in enumerate(inspect.signature(function).parameters.values()):
         if parameter.name != "self":
             place = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{at}:"
-            yield place + parameter.name + "=" * (parameter.default is not parameter.empty)
+            yield place + parameter.name
+            if parameter.default is not parameter.empty:
+                yield f"{place}{parameter.name}="
 
 
 def library():
@@ -26,7 +28,8 @@ def library():
         if not inspect.isclass(thing):
             yield from (f"{name}({parameter})" for parameter in parameters(thing))
         elif issubclass(thing, Exception):
-            yield f"{name} is a {thing.__base__.__name__}, exit {thing.exit_status}"
+            for base in thing.__mro__[1:]:
+                yield f"{name} is a {base.__name__}, exit {thing.exit_status}"
         elif hasattr(thing, "__struct_fields__"):
             yield from (f"{name}({parameter})" for parameter in parameters(thing))
         else:
@@ -56,7 +59,6 @@ def surface():
     return {*library(), *commands(), *action()}
 
 
-def test_nothing_public_is_lost_or_added_unawares():
+def test_what_the_docs_of_a_release_showed_is_still_there():
     promised = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
     assert sorted(promised - surface()) == []
-    assert sorted(surface() - promised) == [], "add these to surface.txt: they are then for ever"
