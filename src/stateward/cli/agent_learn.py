@@ -9,12 +9,12 @@ import click
 from stateward._util.wording import count
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import say, show, show_json, show_table
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError
 
 if TYPE_CHECKING:
     from stateward.agent.learn import Issue
     from stateward.agent.learn.knowledge import Learned
-    from stateward.engine import Engine
 
 _MAX_BYTES = 256_000_000
 
@@ -31,7 +31,7 @@ labels_option = click.option(
 @as_json
 @with_engine
 def learn(
-    engine: "Engine",
+    engine: Engine,
     file: str | None,
     repo: str | None,
     labels: tuple[str, ...],
@@ -76,7 +76,7 @@ def learn(
 @labels_option
 @as_json
 @with_engine
-def classify(engine: "Engine", file: str, labels: tuple[str, ...], as_json: bool) -> None:
+def classify(engine: Engine, file: str, labels: tuple[str, ...], as_json: bool) -> None:
     """Print the likeliest label of each issue in FILE. This changes nothing.
 
     \b

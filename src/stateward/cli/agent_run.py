@@ -8,14 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from stateward import config
+from stateward._util.redact import redact
 from stateward.cli.options import Command, as_json, run_options, with_engine
 from stateward.cli.output import say, show, show_json, show_table
+from stateward.cli.scripts import load_script
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError, RunPausedError, StatewardError
+from stateward.proposals.kinds.repository import Repository
+from stateward.runs.kinds import EffectKind
+from stateward.values import to_json
 
 if TYPE_CHECKING:
     from stateward.agent.events import Event
     from stateward.agent.runner import Agent, Outcome
-    from stateward.engine import Engine
 
 _event = click.option("--event", metavar="FILE", help="A payload. Default: GITHUB_EVENT_PATH.")
 _LIMITS = {"max_steps": 1, "token_budget": 1, "max_repeats": 2}
@@ -50,7 +56,7 @@ def _task_options(command: Command) -> Command:
 @as_json
 @with_engine
 def run(
-    engine: "Engine",
+    engine: Engine,
     run: str | None,
     series: str | None,
     dry_run: bool,
@@ -69,7 +75,6 @@ def run(
     """
     from stateward.agent import approvals
     from stateward.agent.runner import started
-    from stateward.proposals.kinds.repository import Repository
 
     agent, event = _prepare(engine, given)
     agent.dry_run, trusted = dry_run, not (dry_run or engine.log.journal)
@@ -99,14 +104,13 @@ def run(
 @_task_options
 @as_json
 @with_engine
-def estimate(engine: "Engine", as_json: bool, **given: Any) -> None:
+def estimate(engine: Engine, as_json: bool, **given: Any) -> None:
     """Say what a run would take in tokens and dollars, without calling the model.
 
     \b
     Example:
       stateward agent estimate triage --event issue.json --model anthropic:claude-haiku-4-5
     """
-    from stateward import config
     from stateward.agent.estimate import estimate
     from stateward.audit.cost.settings import Settings
 
@@ -125,7 +129,7 @@ def estimate(engine: "Engine", as_json: bool, **given: Any) -> None:
 @_event
 @click.option("--kinds", metavar="FILE.py", help="Register the EffectKinds that this file defines.")
 @with_engine
-def approvals(engine: "Engine", event: str | None, kinds: str | None) -> None:
+def approvals(engine: Engine, event: str | None, kinds: str | None) -> None:
     """Take an event's /approve or /reject, perform what is approved, and post what still waits.
 
     It is for a trusted job, and covers every run in the store.
@@ -136,8 +140,6 @@ def approvals(engine: "Engine", event: str | None, kinds: str | None) -> None:
     """
     from stateward.agent.approvals import Approvals, is_answer
     from stateward.agent.events import read_event
-    from stateward.proposals.kinds.repository import Repository
-    from stateward.runs.kinds import EffectKind
 
     for kind in _defined([kinds] if kinds else [], EffectKind):
         engine.kinds.register(kind)
@@ -160,16 +162,13 @@ def approvals(engine: "Engine", event: str | None, kinds: str | None) -> None:
     sys.exit(status)
 
 
-def _prepare(engine: "Engine", given: dict[str, Any]) -> "tuple[Agent, Event]":
+def _prepare(engine: Engine, given: dict[str, Any]) -> "tuple[Agent, Event]":
     from msgspec.structs import replace
 
-    from stateward import config
-    from stateward._util.redact import redact
     from stateward.agent.events import read_event
     from stateward.agent.runner import Agent
     from stateward.agent.task import Settings, find_task, load_task, with_model
     from stateward.agent.tools.base import Tool
-    from stateward.runs.kinds import EffectKind
 
     settings = config.section(engine.config.agent, Settings, "agent")
     task = with_model(load_task(given["task"]), settings, given["model"], given["base_url"])
@@ -190,8 +189,6 @@ def _prepare(engine: "Engine", given: dict[str, Any]) -> "tuple[Agent, Event]":
 
 
 def _defined(files: Iterable[str], *types: type) -> list[Any]:
-    from stateward.cli.scripts import load_script
-
     return [x for file in files for x in vars(load_script(file)).values() if isinstance(x, types)]
 
 
@@ -204,8 +201,6 @@ def _from_environment() -> tuple[str | None, str | None]:
 
 
 def _report(outcome: "Outcome", as_json: bool, dry_run: bool) -> None:
-    from stateward.values import to_json
-
     if as_json:
         return show_json(outcome)
     if outcome.status != "finished":

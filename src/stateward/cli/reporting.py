@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from stateward._util.clock import seconds, timestamp
 from stateward._util.redact import redact
+from stateward.audit.entries import Filter
+from stateward.audit.layout import Block, Code, Diagram, Heading, Table, Text
+from stateward.audit.model import plain
 from stateward.cli.options import Command
 from stateward.cli.output import show, show_table
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError
-
-if TYPE_CHECKING:
-    from stateward.audit.layout import Block
-    from stateward.engine import Engine
+from stateward.values import to_json
 
 with_values = click.option(
     "--values", is_flag=True, help="Show results and actions too, as far as the gate allows."
@@ -30,9 +31,7 @@ def with_filter(command: Command) -> Command:
     @click.option("--key", default="", metavar="PATTERN", help="Only entries about these keys.")
     @click.option("--source", default="", metavar="PATTERN", help="Likewise for sources.")
     @wraps(command)
-    def filtered(engine: "Engine", since: str | None, until: str | None, **options: Any) -> Any:
-        from stateward.audit.entries import Filter
-
+    def filtered(engine: Engine, since: str | None, until: str | None, **options: Any) -> Any:
         now = engine.log.clock.now()
         only = Filter(
             since=_moment(since, "--since", now) if since else None,
@@ -55,9 +54,6 @@ def _moment(text: str, what: str, now: float, rest_of_day: float = 0) -> float:
 
 
 def json_of(part: object, indent: int | None = None) -> str:
-    from stateward.audit.model import plain
-    from stateward.values import to_json
-
     def masked(data: Any) -> Any:
         if isinstance(data, dict):
             return {masked(key): masked(item) for key, item in data.items()}
@@ -70,9 +66,7 @@ def json_of(part: object, indent: int | None = None) -> str:
     return text if redact(text) == text else to_json(masked(data), indent)
 
 
-def show_blocks(blocks: Sequence["Block"]) -> None:
-    from stateward.audit.layout import Code, Diagram, Heading, Table, Text
-
+def show_blocks(blocks: Sequence[Block]) -> None:
     for block in blocks:
         match block:
             case Heading(text, top):

@@ -3,6 +3,8 @@
 import click
 
 from stateward.cli.output import say, show
+from stateward.github.runtime import mask
+from stateward.sync import keys, plan
 
 
 @click.group()
@@ -24,8 +26,6 @@ def new() -> None:
     Example:
       export STATEWARD_SYNC_KEY=$(stateward sync key new)
     """
-    from stateward.sync import keys
-
     _print_secret(keys.spell([keys.new()], keys.ORCHESTRATOR))
 
 
@@ -38,8 +38,6 @@ def for_(repository: str) -> None:
     Example:
       stateward sync key for octo/app | gh secret set STATEWARD_SYNC_TARGET_KEY -R octo/app
     """
-    from stateward.sync import keys, plan
-
     ring = keys.for_target(keys.read(keys.ORCHESTRATOR), plan.check_repository(repository))
     _print_secret(keys.spell(ring, keys.TARGET))
 
@@ -53,15 +51,11 @@ def rotate(finish: bool) -> None:
     Example:
       export STATEWARD_SYNC_KEY=$(stateward sync key rotate)
     """
-    from stateward.sync import keys
-
     ring = keys.read(keys.ORCHESTRATOR)
     _print_secret(keys.spell(ring[:1] if finish else [keys.new(), *ring], keys.ORCHESTRATOR))
     say("Give each target its key first (`stateward sync key for`), and the orchestrator last.")
 
 
 def _print_secret(secret: str) -> None:
-    from stateward.github.runtime import mask
-
     mask(secret)
     show(secret)

@@ -2,7 +2,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from stateward._util.wording import count
 from stateward.cli.options import as_json, with_caller, with_trusted_engine
 from stateward.cli.output import say, show, show_json
 from stateward.cli.scripts import load_script
+from stateward.engine import Engine
 from stateward.errors import StateNotFoundError
 from stateward.integrations.gh_aw import applying as gh_aw
 from stateward.integrations.gh_aw.outputs import is_agent_output
@@ -24,9 +25,6 @@ from stateward.proposals.facts import Choices
 from stateward.runs.kinds import EffectKind
 from stateward.sync.kinds import register as register_sync_kinds
 from stateward.values import to_json
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 
 @click.command()
@@ -42,7 +40,7 @@ if TYPE_CHECKING:
 @with_trusted_engine
 @with_caller
 def command(
-    engine: "Engine",
+    engine: Engine,
     file: str,
     allow: tuple[str, ...],
     kinds: str | None,
@@ -91,7 +89,7 @@ def command(
     sys.exit(report.exit_status)
 
 
-def _runs_of(engine: "Engine", series: str) -> tuple[str, ...]:
+def _runs_of(engine: Engine, series: str) -> tuple[str, ...]:
     """The newest counts even if it has ended, so that its file can be applied again."""
     engine.gate.catch_up()
     names = {engine.runs.name_for(None, series)}
@@ -101,7 +99,7 @@ def _runs_of(engine: "Engine", series: str) -> tuple[str, ...]:
 
 
 def applied(
-    engine: "Engine",
+    engine: Engine,
     file: str,
     data: bytes,
     caller: AgentContext,

@@ -1,13 +1,9 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from stateward.cli.options import existing_run, required, with_engine
 from stateward.cli.output import say
+from stateward.engine import Engine
 from stateward.values import to_json
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 
 @click.command()
@@ -18,7 +14,7 @@ if TYPE_CHECKING:
 @with_engine
 @existing_run
 def command(
-    engine: "Engine", run: str | None, request: str, reject: bool, comment: str, by: str
+    engine: Engine, run: str | None, request: str, reject: bool, comment: str, by: str
 ) -> None:
     """Answer a run's request for approval. The first answer stands.
 

@@ -1,17 +1,15 @@
-from typing import TYPE_CHECKING
-
 import click
 
+from stateward.audit import html, layout, markdown, reports
+from stateward.audit.entries import Filter
+from stateward.audit.gh_aw import join, read_folder
+from stateward.audit.model import Report
 from stateward.cli.options import as_json, existing_run, with_caller, with_engine
 from stateward.cli.output import progress, show
 from stateward.cli.reporting import json_of, show_blocks, with_filter, with_values
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError, StateIntegrityError
-
-if TYPE_CHECKING:
-    from stateward.audit.entries import Filter
-    from stateward.audit.model import Report
-    from stateward.engine import Engine
-    from stateward.memory.types import AgentContext
+from stateward.memory.types import AgentContext
 
 _FORMATS = click.Choice(("table", "json", "markdown", "html"), case_sensitive=False)
 
@@ -28,10 +26,10 @@ _FORMATS = click.Choice(("table", "json", "markdown", "html"), case_sensitive=Fa
 @existing_run
 @with_filter
 def command(
-    engine: "Engine",
+    engine: Engine,
     run: str | None,
-    context: "AgentContext",
-    only: "Filter",
+    context: AgentContext,
+    only: Filter,
     form: str | None,
     limit: int | None,
     no_verify: bool,
@@ -51,9 +49,6 @@ def command(
       stateward audit --gh-aw .github/aw/logs
       stateward audit --since 2d --key "order:*" --format html > audit.html
     """
-    from stateward.audit import reports
-    from stateward.audit.gh_aw import join, read_folder
-
     if as_json and form not in (None, "json"):
         raise InvalidInputError(f"Choose either --json or --format {form}.")
     form = "json" if as_json else form or "table"
@@ -80,9 +75,7 @@ def command(
         raise StateIntegrityError(report.chain.problem)
 
 
-def _print(report: "Report", form: str) -> None:
-    from stateward.audit import html, layout, markdown
-
+def _print(report: Report, form: str) -> None:
     if form == "json":
         show(json_of(report, indent=2))
     elif form == "table":

@@ -1,15 +1,13 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from stateward._util.clock import seconds
+from stateward.audit.cost.forecast import blocks, forecast
+from stateward.audit.model import plain
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import show_json
 from stateward.cli.reporting import show_blocks
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 
 @click.command()
@@ -31,7 +29,7 @@ if TYPE_CHECKING:
 @as_json
 @with_engine
 def command(
-    engine: "Engine",
+    engine: Engine,
     series: str,
     assume: bool,
     interval: str | None,
@@ -47,9 +45,6 @@ def command(
       stateward cost --series nightly
       stateward cost --assume --runs 600 --steps 200 --step-time 5s --interval 1m
     """
-    from stateward.audit.cost.forecast import blocks, forecast
-    from stateward.audit.model import plain
-
     if assume and series:
         raise InvalidInputError("Choose either --assume or --series.")
     month = forecast(

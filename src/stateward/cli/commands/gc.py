@@ -1,22 +1,18 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from stateward._util.clock import seconds
 from stateward._util.wording import count
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import progress, show, show_json
+from stateward.engine import Engine
 from stateward.upkeep.gc import gc
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 
 @click.command()
 @click.option("--older-than", default="0", metavar="DURATION", help="Spare more recent runs.")
 @as_json
 @with_engine
-def command(engine: "Engine", older_than: str, as_json: bool) -> None:
+def command(engine: Engine, older_than: str, as_json: bool) -> None:
     """Drop expired facts and what retention does not keep, then compact.
 
     An ended run keeps its effects, its last results and its last checkpoints. Once it has lost a

@@ -1,13 +1,9 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from stateward.cli.options import with_engine
 from stateward.cli.output import progress, say
+from stateward.engine import Engine
 from stateward.upkeep import seal as sealing
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 
 @click.group()
@@ -23,7 +19,7 @@ def command() -> None:
 
 @command.command()
 @with_engine
-def seal(engine: "Engine") -> None:
+def seal(engine: Engine) -> None:
     """Encrypt all that a plain store holds. A new store with a key needs no sealing.
 
     \b
@@ -39,7 +35,7 @@ def seal(engine: "Engine") -> None:
 
 @command.command()
 @with_engine
-def rotate(engine: "Engine") -> None:
+def rotate(engine: Engine) -> None:
     """Move to a new key. Afterwards it alone opens all of the store.
 
     \b

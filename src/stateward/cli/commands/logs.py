@@ -1,23 +1,23 @@
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import click
 
 from stateward._util.redact import redact
+from stateward.audit import reports
+from stateward.audit.entries import Filter
+from stateward.audit.layout import told
+from stateward.audit.model import Entry
+from stateward.audit.run import RunAudit, summary_of
 from stateward.cli.options import existing_run, with_caller, with_engine
 from stateward.cli.output import progress, say, show
 from stateward.cli.reporting import json_of, with_filter, with_values
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError, StateIntegrityError, StateUnavailableError
+from stateward.memory.types import AgentContext
 
-if TYPE_CHECKING:
-    from stateward.audit.entries import Filter
-    from stateward.audit.model import Entry
-    from stateward.engine import Engine
-    from stateward.memory.types import AgentContext
-
-Printer = Callable[[Iterable["Entry"]], None]
+Printer = Callable[[Iterable[Entry]], None]
 
 
 @click.command()
@@ -30,10 +30,10 @@ Printer = Callable[[Iterable["Entry"]], None]
 @existing_run
 @with_filter
 def command(
-    engine: "Engine",
+    engine: Engine,
     run: str | None,
-    context: "AgentContext",
-    only: "Filter",
+    context: AgentContext,
+    only: Filter,
     follow: bool,
     everything: bool,
     values: bool,
@@ -49,12 +49,10 @@ def command(
       stateward logs --key "order:1:*" --since 2d
       stateward logs --all --json > trail.jsonl
     """
-    from stateward.audit import reports
-
     if everything and (run or follow):
         raise InvalidInputError("--all prints the whole store once, without RUN or --follow.")
 
-    def printer(entries: Iterable["Entry"]) -> None:
+    def printer(entries: Iterable[Entry]) -> None:
         for entry in only.select(entries):
             show(json_of(entry) if as_json else _line(entry, whose=not run))
         sys.stdout.flush()
@@ -75,15 +73,13 @@ def command(
 
 
 def _of_run(
-    engine: "Engine",
+    engine: Engine,
     run: str,
-    context: "AgentContext",
+    context: AgentContext,
     printer: Printer,
     follow: bool,
     values: bool,
 ) -> None:
-    from stateward.audit.run import RunAudit, summary_of
-
     audit = RunAudit(engine, run, context)
     printer(audit.timeline(values=values))
     while follow and audit.row.state.status == "running" and not audit.damage:
@@ -98,14 +94,12 @@ def _of_run(
         say(f"\n{summary.remedy}")
 
 
-def _wait(engine: "Engine") -> None:
+def _wait(engine: Engine) -> None:
     """A look at a remote store may be counted against a rate limit."""
     engine.log.clock.sleep(0.25 if engine.log.backend.guarantees.local else 10)
 
 
-def _line(entry: "Entry", *, whose: bool) -> str:
-    from stateward.audit.layout import told
-
+def _line(entry: Entry, *, whose: bool) -> str:
     by = f"  [{entry.actor}]" if entry.actor and (whose or entry.kind == "attempt") else ""
     run = f"{entry.run}: " if whose and entry.run and entry.kind != "status" else ""
     words = redact(f"{run}{told(entry)}{by}")

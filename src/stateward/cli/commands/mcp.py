@@ -11,6 +11,8 @@ from stateward.cli.options import run_options, with_caller, with_engine
 from stateward.cli.output import say
 from stateward.engine import Engine
 from stateward.errors import InvalidInputError
+from stateward.integrations.gh_aw.outputs import Outbox
+from stateward.integrations.mcp.session import Call, Session
 from stateward.memory.types import AgentContext
 
 _SHORTEST_TOKEN = 16
@@ -42,9 +44,6 @@ def command(
     """
     with needs("mcp", "The MCP server"):
         from stateward.integrations.mcp import server
-    from stateward.integrations.gh_aw.outputs import Outbox
-    from stateward.integrations.mcp.session import Call, Session
-
     if run and series:
         raise InvalidInputError("Give either --run ID or --series NAME.")
     if not (run or series):

@@ -1,15 +1,13 @@
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import click
 
 from stateward._util.clock import iso
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import say, show_json, show_table
+from stateward.engine import Engine
 from stateward.log.records import RunStatus
 from stateward.memory.index import RunRow
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 
 @click.command()
@@ -18,7 +16,7 @@ if TYPE_CHECKING:
 @click.option("--limit", type=click.IntRange(0), default=50, help="Default: 50. 0 lists all.")
 @as_json
 @with_engine
-def command(engine: "Engine", series: str, status: str | None, limit: int, as_json: bool) -> None:
+def command(engine: Engine, series: str, status: str | None, limit: int, as_json: bool) -> None:
     """List runs, the most recently changed first.
 
     A run that was killed stays `running` until it is resumed.

@@ -1,17 +1,15 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from stateward._util.clock import iso
 from stateward.cli.commands.state import show_findings, without_value
 from stateward.cli.options import as_json, with_caller, with_engine
 from stateward.cli.output import say, say_written, show, show_json
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError, StateNotFoundError
+from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext
+from stateward.memory.validators import withdrawn_by
 from stateward.values import check_name
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 reason_option = click.option("--reason", default="", help="Why, for the audit.")
 
@@ -32,7 +30,7 @@ def command() -> None:
 @click.option("--event", metavar="FILE", help="Revoke what this GitHub event takes away.")
 @reason_option
 @with_engine
-def revoke(engine: "Engine", source: str | None, event: str | None, reason: str) -> None:
+def revoke(engine: Engine, source: str | None, event: str | None, reason: str) -> None:
     """Withdraw a source's facts for ever, and all derived from them.
 
     \b
@@ -50,7 +48,7 @@ def revoke(engine: "Engine", source: str | None, event: str | None, reason: str)
         say("This event takes no source away.")
 
 
-def _say_changed(engine: "Engine", verb: str, source: str) -> None:
+def _say_changed(engine: Engine, verb: str, source: str) -> None:
     """Any name can be withdrawn ahead of its use, so a mistyped one is no error. Point it out."""
     with engine.main.lock:
         hint = "" if engine.main.fold.under(source) else " No fact has that exact source."
@@ -59,7 +57,6 @@ def _say_changed(engine: "Engine", verb: str, source: str) -> None:
 
 def _withdrawn(path: str) -> list[str]:
     from stateward._util.documents import parse_json, read_bytes
-    from stateward.memory.validators import withdrawn_by
 
     return withdrawn_by(parse_json(read_bytes(path, 26_000_000), path))
 
@@ -68,7 +65,7 @@ def _withdrawn(path: str) -> list[str]:
 @click.argument("source", metavar="ID")
 @reason_option
 @with_engine
-def end(engine: "Engine", source: str, reason: str) -> None:
+def end(engine: Engine, source: str, reason: str) -> None:
     """End a source that has run its course. Its facts are kept, but no longer released.
 
     \b
@@ -84,7 +81,7 @@ def end(engine: "Engine", source: str, reason: str) -> None:
 @click.option("--ttl", metavar="DURATION", help="In this long from now.")
 @click.option("--at", metavar="TIME", help="At this time.")
 @with_engine
-def expire(engine: "Engine", source: str, ttl: str | None, at: str | None) -> None:
+def expire(engine: Engine, source: str, ttl: str | None, at: str | None) -> None:
     """Set when a source expires, and all of its facts with it.
 
     \b
@@ -100,15 +97,13 @@ def expire(engine: "Engine", source: str, ttl: str | None, at: str | None) -> No
 @as_json
 @with_engine
 @with_caller
-def show_(engine: "Engine", source: str, as_json: bool, context: AgentContext) -> None:
+def show_(engine: Engine, source: str, as_json: bool, context: AgentContext) -> None:
     """Show how a source stands, and list the facts that rest on it.
 
     \b
     Example:
       stateward source show risk_check_9
     """
-    from stateward.memory.survey import Survey
-
     facts = Survey(engine.gate, context).resting_on(check_name(source, "source"))
     with engine.main.lock:
         known, used = engine.main.fold.source(source), engine.main.fold.under(source)

@@ -1,6 +1,6 @@
 import os
 import shlex
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import unquote
 
 import click
@@ -9,14 +9,12 @@ from stateward._util.clock import seconds
 from stateward.cli.options import chosen, run_options, with_engine
 from stateward.cli.output import say, say_finished, say_starting
 from stateward.config import cache_folder
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
 from stateward.shell.command import Command, CommandStep
 from stateward.values import check_name
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 
 class _Step(click.Command):
@@ -39,7 +37,7 @@ class _Step(click.Command):
 @click.option("--finish", is_flag=True, help="End the run, after the step if there is one.")
 @with_engine
 def command(
-    engine: "Engine", run: str | None, series: str | None, finish: bool, **options: Any
+    engine: Engine, run: str | None, series: str | None, finish: bool, **options: Any
 ) -> None:
     """Run a command once. When the run is resumed, print its output and restore its paths.
 
@@ -91,7 +89,7 @@ def _checked(names: tuple[str, ...], every: str | None, **options: Any) -> Comma
     return step
 
 
-def _finish(engine: "Engine", run: str | None, series: str | None) -> None:
+def _finish(engine: Engine, run: str | None, series: str | None) -> None:
     engine.gate.catch_up()
     name = engine.runs.read(engine.runs.name_for(run, series, new=False)).name
     with Run(engine.runs, Opening(name=name, join=True)):
@@ -99,7 +97,7 @@ def _finish(engine: "Engine", run: str | None, series: str | None) -> None:
     say_finished(engine, name)
 
 
-def _own_files(engine: "Engine") -> list[str]:
+def _own_files(engine: Engine) -> list[str]:
     """What a snapshot of a folder around them must neither save nor roll back."""
     files = [engine.log.journal.path] if engine.log.journal else []
     for url in (engine.url, engine.config.state_persistence.archive):

@@ -1,14 +1,10 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from stateward._util.extras import needs
 from stateward.cli.options import as_json, with_caller, with_engine
 from stateward.cli.output import say
+from stateward.engine import Engine
 from stateward.memory.types import AgentContext
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 
 @click.command()
@@ -19,7 +15,7 @@ if TYPE_CHECKING:
 @with_engine
 @with_caller
 def command(
-    engine: "Engine", port: int, launch: bool, by: str, as_json: bool, context: AgentContext
+    engine: Engine, port: int, launch: bool, by: str, as_json: bool, context: AgentContext
 ) -> None:
     """Serve a page of runs, facts, transactions, the inbox and the policy, to this machine only.
 

@@ -1,22 +1,18 @@
-from typing import TYPE_CHECKING
-
 import click
 from msgspec.structs import asdict
 
 from stateward._util.wording import count
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import progress, show, show_json
+from stateward.engine import Engine
 from stateward.upkeep.verify import verify
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 
 @click.command()
 @click.option("--head", "heads", multiple=True, help="A head that was printed before.")
 @as_json
 @with_engine
-def command(engine: "Engine", heads: tuple[str, ...], as_json: bool) -> None:
+def command(engine: Engine, heads: tuple[str, ...], as_json: bool) -> None:
     """Check every commit, and print the head.
 
     A chain cannot show that its end was cut off. Keep the head elsewhere, and pass it next time.
