@@ -19,12 +19,9 @@ from stateward.engine import Engine
 from stateward.errors import InvalidInputError, StateAccessDeniedError, StateNotFoundError
 from stateward.github import runtime
 from stateward.github.client import GitHubClient
-from stateward.log.backend import stream_name
-from stateward.log.entries import Entries
-from stateward.log.records import Event, Forget, Record
+from stateward.log.entries import Table
 from stateward.memory.index import RunRow
 from stateward.stores.artifact.scope import own_file, workflow_file
-from stateward.values import dumps
 
 _TRIGGER = "on: {workflow_dispatch: {inputs: {run-id: {required: false}}}}"
 
@@ -43,23 +40,10 @@ def continue_paused(job: WorkflowJob, engine: Engine, rows: list[RunRow]) -> Non
     if not job.inputs.max_continuations or not (paused or dispatched):
         return
     place = os.environ.get("GITHUB_WORKFLOW_REF") or os.environ.get("GITHUB_WORKFLOW", "")
-    name = stream_name("data/continuations", place, readable=not engine.log.sealed)
-    stream = engine.log.stream(name, Entries())
-    stream.refresh()
-    links = {
-        key: msgspec.json.decode(record.payload.data, type=_Link)
-        for key, record in stream.fold.entries.items()
-    }
-
-    def note(key: str, link: _Link) -> None:
-        event = Event("continuation", dumps(msgspec.to_builtins(link)))
-        stream.append(lambda: [Record(event, step=key)])
-
-    def forget(keys: list[str]) -> None:
-        if known := tuple(key for key in keys if key in links):
-            stream.append(lambda: [Record(Forget("ended", known))])
-
-    forget([row.name for row in rows if row not in paused])
+    table = Table(engine.log, "continuations", place, "continuation")
+    links = msgspec.convert(table.read(), dict[str, _Link])
+    ended = {row.name for row in rows if row not in paused}
+    table.remove(lambda name: name in ended, "ended")
     if not paused:
         return
     row = paused[0]
@@ -70,14 +54,14 @@ def continue_paused(job: WorkflowJob, engine: Engine, rows: list[RunRow]) -> Non
     if link.sent:
         return say(f"The continuation of {row.name!r} was dispatched before.")
     if link.count > job.inputs.max_continuations:
-        forget([row.name])
+        table.remove(lambda name: name == row.name, "ended")
         return runtime.warn(
             f"The run {row.name!r} stays paused after {count(link.count - 1, 'continuation')}. "
             "Start the workflow again, or raise `max-continuations`."
         )
-    note(row.name, link)
+    table.put(row.name, link)
     if _dispatch(job, row):
-        note(row.name, _Link(link.count, link.by, sent=True))
+        table.put(row.name, _Link(link.count, link.by, sent=True))
         say(f"Dispatched continuation {link.count} of the run {row.name!r}.")
     for other in paused[1:]:
         if _inputs(job, other) != _inputs(job, row):

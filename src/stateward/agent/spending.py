@@ -4,17 +4,13 @@ The tally is a stream of its own. As facts it would enter the lineage of all tha
 """
 
 import os
-from typing import Any
 
 import msgspec
 
 from stateward._util.clock import iso
 from stateward.agent.task import Settings
 from stateward.engine import Engine
-from stateward.log.backend import stream_name
-from stateward.log.entries import Entries
-from stateward.log.records import Event, Forget, Record
-from stateward.values import dumps
+from stateward.log.entries import Table
 
 
 class _Charge(msgspec.Struct):
@@ -26,19 +22,13 @@ class Spending:
     def __init__(self, engine: Engine, settings: Settings, author: str) -> None:
         self._settings, self._author, self._clock = settings, author.casefold(), engine.log.clock
         self._capped = bool(settings.daily_tokens or settings.daily_tokens_per_author)
-        name = stream_name("data/agent", "spending", readable=not engine.log.sealed)
-        self._stream = engine.log.stream(name, Entries())
+        self._table = Table(engine.log, "agent", "spending", "spent")
 
     def refusal(self, tokens: int) -> str | None:
         if not self._capped:
             return None
-        self._stream.refresh()
-        today = self._today()
-        charges = [
-            msgspec.json.decode(record.payload.data, type=_Charge)
-            for name, record in self._stream.fold.entries.items()
-            if name.startswith(today)
-        ]
+        today, every = self._today(), self._table.read().items()
+        charges = [msgspec.convert(each, _Charge) for key, each in every if key.startswith(today)]
         caps = {"daily_tokens": (self._settings.daily_tokens, charges)}
         if self._author:
             theirs = [charge for charge in charges if charge.author == self._author]
@@ -52,15 +42,10 @@ class Spending:
         return None
 
     def charge(self, tokens: int) -> None:
-        def decide() -> list[Record[Any]]:
-            today = self._today()
-            old = tuple(name for name in self._stream.fold.entries if name < today)
-            event = Event("spent", dumps(_Charge(self._author, tokens)))
-            charge = Record(event, step=f"{today}:{os.urandom(6).hex()}")
-            return [Record(Forget("a new day", old)), charge] if old else [charge]
-
         if self._capped:
-            self._stream.append(decide)
+            today = self._today()
+            self._table.put(f"{today}:{os.urandom(6).hex()}", _Charge(self._author, tokens))
+            self._table.remove(lambda key: key < today, "a new day")
 
     def _today(self) -> str:
         return iso(self._clock.now())[:10]

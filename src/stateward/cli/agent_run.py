@@ -12,7 +12,7 @@ from stateward import config
 from stateward._util.redact import redact
 from stateward.cli.options import Command, as_json, run_options, with_engine
 from stateward.cli.output import say, show, show_json, show_table
-from stateward.cli.scripts import load_script
+from stateward.cli.scripts import defined
 from stateward.engine import Engine
 from stateward.errors import InvalidInputError, RunPausedError, StatewardError
 from stateward.proposals.kinds.repository import Repository
@@ -141,7 +141,7 @@ def approvals(engine: Engine, event: str | None, kinds: str | None) -> None:
     from stateward.agent.approvals import Approvals, is_answer
     from stateward.agent.events import read_event
 
-    for kind in _defined([kinds] if kinds else [], EffectKind):
+    for kind in defined([kinds], EffectKind):
         engine.kinds.register(kind)
     trigger, status = read_event(event), 0
     with Repository() as repository:
@@ -183,13 +183,9 @@ def _prepare(engine: Engine, given: dict[str, Any]) -> "tuple[Agent, Event]":
         words = ["stateward", "agent", "run", given["task"], "--run", name, *flags]
         return redact(shlex.join(words)) + engine.options
 
-    own = _defined(task.tool_files, Tool, EffectKind)
+    own = defined(task.tool_files, Tool, EffectKind)
     files = [str(find_task(given["task"])), *task.tool_files]
     return Agent(engine, task, own, given["workspace"], command=again, files=files), event
-
-
-def _defined(files: Iterable[str], *types: type) -> list[Any]:
-    return [x for file in files for x in vars(load_script(file)).values() if isinstance(x, types)]
 
 
 def _from_environment() -> tuple[str | None, str | None]:

@@ -2,9 +2,11 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from types import ModuleType
+from typing import Any
 
 from stateward.cli.output import say
 from stateward.errors import InvalidInputError, StatewardError
@@ -31,6 +33,12 @@ def load_script(path: str) -> ModuleType:
         report_failure(error)
         sys.exit(1)
     return module
+
+
+def defined(files: Iterable[str | None], *types: type) -> list[Any]:
+    """The objects of these types that the files have at their top level."""
+    modules = map(load_script, filter(None, files))
+    return [x for module in modules for x in vars(module).values() if isinstance(x, types)]
 
 
 def report_failure(error: BaseException) -> None:

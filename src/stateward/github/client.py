@@ -59,8 +59,7 @@ class GitHubClient:
         token: str = "",
         environment: Mapping[str, str] = os.environ,
         clock: Clock | None = None,
-        timeout: float = 30,
-        max_wait: float = 200,
+        **limits: float,
     ) -> Self:
         """Uses GITHUB_TOKEN (or GH_TOKEN), GITHUB_API_URL and GITHUB_REPOSITORY."""
         token = token or runtime.token(environment)
@@ -74,8 +73,7 @@ class GitHubClient:
             api_url=environment.get("GITHUB_API_URL") or _API_URL,
             repository=environment.get("GITHUB_REPOSITORY", ""),
             clock=clock,
-            timeout=timeout,
-            max_wait=max_wait,
+            **limits,
         )
 
     def get(self, path: str, params: Params | None = None) -> Any:

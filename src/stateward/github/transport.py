@@ -36,6 +36,8 @@ _ERRORS: dict[int, type[StatewardError]] = {
     409: StateConflictError,
     410: StateNotFoundError,
 }
+REFUSALS = (InvalidInputError, StateAccessDeniedError, StateConflictError, StateNotFoundError)
+"""After one of these, the request has certainly changed nothing."""
 
 
 class RateLimitedError(StateServiceUnavailableError):

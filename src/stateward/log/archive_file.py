@@ -22,11 +22,10 @@ from typing import BinaryIO
 
 from stateward.errors import (
     InvalidInputError,
-    StateConflictError,
     StateIntegrityError,
     StateNotFoundError,
 )
-from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page
+from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page, head_moved
 
 _FIRST_LINE = b"stateward archive 1\n"
 _FRAME = struct.Struct(">cBQI")
@@ -51,7 +50,7 @@ class ArchiveFile:
 
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
         if self._head(stream) != expected:
-            raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+            raise head_moved(stream, expected)
         self._index(_SAVE, stream, expected + 1, self._append(_SAVE, stream, expected + 1, data))
 
     def load(self, stream: str, after: int, limit: int) -> Page:

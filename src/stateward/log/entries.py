@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from stateward.log.backend import stream_name
 from stateward.log.fold import Fold, Keep
+from stateward.log.log import Log
 from stateward.log.records import Event, Forget, Record
+from stateward.values import dumps, loads
 
 
 class Entries(Fold):
@@ -27,3 +30,22 @@ class Entries(Fold):
     def judge(self) -> Callable[[Record[Any]], Keep]:
         live = {record.salt for record in self.entries.values()}
         return lambda record: "live" if record.salt in live else "drop"
+
+
+class Table:
+    """A few small values by key, on a stream of their own. `event` names their records."""
+
+    def __init__(self, log: Log, folder: str, name: str, event: str) -> None:
+        stream = stream_name(f"data/{folder}", name, readable=not log.sealed)
+        self._stream, self._event = log.stream(stream, Entries()), event
+
+    def read(self) -> dict[str, Any]:
+        self._stream.refresh()
+        return {key: loads(r.payload.data) for key, r in self._stream.fold.entries.items()}
+
+    def put(self, key: str, value: Any) -> None:
+        self._stream.append(lambda: [Record(Event(self._event, dumps(value)), step=key)])
+
+    def remove(self, unwanted: Callable[[str], bool], why: str) -> None:
+        if keys := tuple(filter(unwanted, self._stream.fold.entries)):
+            self._stream.append(lambda: [Record(Forget(why, keys))])

@@ -17,13 +17,12 @@ from stateward._util.connections import http_client
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
-    StateConflictError,
     StateIntegrityError,
     StateServiceUnavailableError,
     StatewardError,
 )
 from stateward.stores.address import Address, is_loopback
-from stateward.stores.protocol import Guarantees, Note, Page
+from stateward.stores.protocol import Guarantees, Note, Page, head_moved
 
 _Json = dict[str, Any]
 
@@ -60,7 +59,7 @@ class EtcdStore:
             _put(self._key("live", stream), b""),
         ]
         if not self._write([_equals(self._key("heads", stream), expected)], writes):
-            raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+            raise head_moved(stream, expected)
 
     def load(self, stream: str, after: int, limit: int) -> Page:
         limit = min(limit, _PAGE_COMMITS)

@@ -23,13 +23,12 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
-    StateConflictError,
     StateIntegrityError,
     StateServiceUnavailableError,
     StatewardError,
 )
 from stateward.stores.address import Address, is_loopback
-from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page
+from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page, head_moved
 
 # CREATE ... IF NOT EXISTS is not safe against a concurrent twin, hence the lock. The schema is
 # looked up first, so that a role that was given one needs no right to create schemas.
@@ -113,7 +112,7 @@ class PostgresStore:
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
         rows = self._write(f"SELECT {self._schema}.save(%s, %s, %b)", stream, expected, data)
         if not rows[0][0]:
-            raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+            raise head_moved(stream, expected)
 
     def load(self, stream: str, after: int, limit: int) -> Page:
         query = f"SELECT * FROM {self._schema}.load(%s, %s, %s, {PAGE_BYTES})"

@@ -21,6 +21,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from stateward.errors import StateConflictError
+
 PAGE_BYTES = 16_000_000
 """A page of commits ends with the one that takes it past this size."""
 
@@ -96,3 +98,8 @@ class StateStoreClient(Protocol):
 
     def close(self) -> None:
         """Frees connections. Closing twice is harmless."""
+
+
+def head_moved(stream: str, expected: int) -> StateConflictError:
+    """What `save` raises."""
+    return StateConflictError(f"The head of {stream} is not at position {expected}.")

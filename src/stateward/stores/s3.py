@@ -20,12 +20,11 @@ from msgspec import Struct
 
 from stateward.errors import (
     InvalidInputError,
-    StateConflictError,
     StateIntegrityError,
     StateServiceUnavailableError,
 )
 from stateward.stores.address import Address
-from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page
+from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page, head_moved
 from stateward.stores.s3_bucket import Bucket
 
 # Both kinds of object: this header (mark, floor, last position), then each commit after its length.
@@ -85,7 +84,7 @@ class S3Store:
             head = self._head(stream)
         for _ in range(_ATTEMPTS):
             if head.last != expected:
-                raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+                raise head_moved(stream, expected)
             spills = head.size > _TAIL_BYTES
             if spills:
                 self._put_segment(stream, head)

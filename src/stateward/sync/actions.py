@@ -5,8 +5,7 @@ and the next delivery asks its probe. Commits are found again by a trailer, and 
 its branch, both of which come from the transaction.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Protocol
@@ -18,13 +17,11 @@ from stateward._util.redact import storable
 from stateward.errors import (
     EffectNotDoneError,
     InvalidInputError,
-    StateAccessDeniedError,
-    StateConflictError,
-    StateNotFoundError,
 )
+from stateward.github.transport import REFUSALS
 from stateward.sync import edits
 from stateward.sync.broker import Broker
-from stateward.sync.clone import Clone, GitError, cloned
+from stateward.sync.clone import Clone, GitError
 from stateward.sync.edits import Refusal
 from stateward.sync.messages import Order, Outcome, Verdict, digest
 from stateward.sync.plan import check_target
@@ -32,7 +29,6 @@ from stateward.sync.settings import Command, Settings
 
 _GIT_TIMEOUT = 300.0
 _REVERT_TRIES = 5
-_REFUSALS = (StateAccessDeniedError, StateConflictError, StateNotFoundError, InvalidInputError)
 
 
 class Part(Struct, frozen=True):
@@ -107,14 +103,6 @@ class RepositoryActions:
 
     # The optimistic lock.
 
-    @contextmanager
-    def _clone(self) -> Iterator[Clone]:
-        with (
-            self._broker.token(self._own, contents="write") as token,
-            cloned(self._own, token) as git,
-        ):
-            yield git
-
     def _check_out(self, git: Clone, part: Part) -> Outcome | None:
         """Checks the request against this repository's own rules. Returns the news of a move."""
         target = part.order.target
@@ -153,7 +141,7 @@ class RepositoryActions:
     def _commit(self, part: Part, key: str) -> Outcome:
         target = part.order.target
         assert target.commit
-        with self._clone() as git:
+        with self._broker.clone(self._own) as git:
             if moved := self._check_out(git, part):
                 return moved
             if not (commit := self._build(git, part, target.commit.message, key)):
@@ -171,12 +159,12 @@ class RepositoryActions:
         return _pushed(commit)
 
     def _find_commit(self, part: Part) -> Outcome | None:
-        with self._clone() as git:
+        with self._broker.clone(self._own) as git:
             found = git.find(part.ref) and _marked(git, git.fetch(part.ref), part.trailer("do"))
         return _pushed(found) if found else None
 
     def _revert(self, part: Part, key: str) -> Outcome:
-        with self._clone() as git:
+        with self._broker.clone(self._own) as git:
             for _ in range(_REVERT_TRIES):
                 head = git.find(part.ref) and git.fetch(part.ref)
                 if not head or not (commit := _marked(git, head, part.trailer("do"))):
@@ -201,7 +189,7 @@ class RepositoryActions:
     def _open_pull_request(self, part: Part, key: str) -> Outcome:
         target, ref = part.order.target, f"refs/heads/{part.branch}"
         assert target.pull_request
-        with self._clone() as git:
+        with self._broker.clone(self._own) as git:
             if not git.find(ref):
                 if moved := self._check_out(git, part):
                     return moved
@@ -222,7 +210,7 @@ class RepositoryActions:
         try:
             with self._broker.client(self._own, pull_requests="write") as client:
                 return _opened(client.post(f"/repos/{self._own}/pulls", wanted))
-        except _REFUSALS as error:
+        except REFUSALS as error:
             if opened := self._withdraw(part):
                 return opened
             raise Refusal(str(error)) from error
@@ -259,7 +247,7 @@ class RepositoryActions:
             try:
                 with self._broker.client(self._own, pull_requests="write") as client:
                     pull = client.patch(path, {"state": "closed"}, idempotent=True)
-            except _REFUSALS as error:
+            except REFUSALS as error:
                 raise Refusal(str(error)) from error
         if pull.get("merged_at"):
             raise Refusal(f"{pull['html_url']} was merged. Revert it by hand.")
@@ -268,7 +256,7 @@ class RepositoryActions:
 
     def _delete_branch(self, part: Part) -> None:
         ref = f"refs/heads/{part.branch}"
-        with self._clone() as git:
+        with self._broker.clone(self._own) as git:
             if not git.find(ref):
                 return
             if (head := git.fetch(ref)) != _marked(git, head, part.trailer("do")):
@@ -290,7 +278,7 @@ class RepositoryActions:
         success: Verdict = "applied" if undoing is None else "undone"
 
         def perform(key: str) -> Outcome:
-            with self._clone() as git:
+            with self._broker.clone(self._own) as git:
                 try:
                     if undoing is not None:
                         git.check_out(part.ref)
@@ -304,7 +292,7 @@ class RepositoryActions:
 
         def probe(key: str) -> Outcome | None:
             command = self._command(name)
-            with self._clone() as git:
+            with self._broker.clone(self._own) as git:
                 git.check_out(part.ref)
                 given = _input(part, undoing)
                 status, output, _ = edits.run(command.probe, command, git.folder, given, key)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from tempfile import TemporaryDirectory
 
 from stateward._util.clock import Clock
 from stateward._util.extras import needs
@@ -14,6 +15,7 @@ from stateward.errors import (
 )
 from stateward.github.client import GitHubClient
 from stateward.github.runtime import mask
+from stateward.sync.clone import Clone
 
 TOKEN, APP_ID, APP_KEY = "STATEWARD_SYNC_TOKEN", "STATEWARD_SYNC_APP_ID", "STATEWARD_SYNC_APP_KEY"
 
@@ -55,6 +57,14 @@ class Broker:
     def client(self, repository: str, **permissions: str) -> Iterator[GitHubClient]:
         with self.token(repository, **permissions) as token, self._client(token) as client:
             yield client
+
+    @contextmanager
+    def clone(self, repository: str, contents: str = "write") -> Iterator[Clone]:
+        with (
+            self.token(repository, contents=contents) as token,
+            TemporaryDirectory(prefix="stateward-sync-", ignore_cleanup_errors=True) as folder,
+        ):
+            yield Clone(os.path.realpath(folder), repository, token)
 
     def _mint(self, repository: str, permissions: dict[str, str]) -> str:
         owner, _, name = repository.partition("/")

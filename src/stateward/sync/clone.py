@@ -1,9 +1,6 @@
 """A throw-away clone of one repository."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 from stateward.errors import StateServiceUnavailableError
@@ -80,9 +77,3 @@ class Clone:
         Callers pass only descendants of the expected sha, so no history is ever rewritten.
         """
         self("push", "--porcelain", f"--force-with-lease={ref}:{old}", "origin", f"{new}:{ref}")
-
-
-@contextmanager
-def cloned(repository: str, token: str) -> Iterator[Clone]:
-    with TemporaryDirectory(prefix="stateward-sync-", ignore_cleanup_errors=True) as folder:
-        yield Clone(os.path.realpath(folder), repository, token)

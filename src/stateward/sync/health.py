@@ -1,7 +1,5 @@
 """`sync check`: what is late or failing, told once by webhook and kept up to date in one issue."""
 
-from typing import Any
-
 from msgspec import Struct
 
 from stateward._util.clock import iso, seconds, to_milliseconds
@@ -10,12 +8,9 @@ from stateward.engine import Engine
 from stateward.errors import StateNotFoundError
 from stateward.github.client import GitHubClient
 from stateward.github.runtime import code
-from stateward.log.backend import stream_name
-from stateward.log.entries import Entries
-from stateward.log.records import Event, Record
+from stateward.log.entries import Table
 from stateward.sync import settings
 from stateward.sync.ledger import Ledger
-from stateward.values import dumps, loads
 
 _TITLE = "Cross-repository transactions need attention"
 _MARKER = "<!-- stateward sync check -->"
@@ -67,31 +62,22 @@ def report(engine: Engine, health: Health, *, issue: bool) -> None:
     if not (issue or engine.log.notifier.webhook):
         return
     engine.log.require_writable("An alert")
-    name = stream_name("data/sync", "check", readable=not engine.log.sealed)
-    stream = engine.log.stream(name, Entries())
-    stream.refresh()
-
-    def recall(what: str, default: Any) -> Any:
-        record = stream.fold.entries.get(what)
-        return loads(record.payload.data) if record else default
-
-    def remember(what: str, value: Any) -> None:
-        stream.append(lambda: [Record(Event("sync check", dumps(value)), step=what)])
-
+    table = Table(engine.log, "sync", "check", "sync check")
+    said = table.read()
     alerts = health.alerts[:_MOST_LISTED]
-    current, told = [f"{a.kind} {a.transaction}" for a in health.alerts], recall("webhook", [])
+    current, told = [f"{a.kind} {a.transaction}" for a in health.alerts], said.get("webhook", [])
     if set(current) != set(told):
         fresh = set(current) - set(told)
         if not fresh or engine.log.notifier.alert("sync", "\n".join(a.text for a in alerts)):
-            remember("webhook", current)
+            table.put("webhook", current)
     body = "".join(f"- {code(alert.text[:1000])}\n" for alert in alerts)
-    number, posted = recall("issue", [0, ""])
+    number, posted = said.get("issue", [0, ""])
     if issue:
         # Made even when all is well, so that a missing token shows before an alert needs it.
         with GitHubClient.from_environment() as client:
             if body != posted:
                 own = settings.load(engine.config).own
-                remember("issue", [_post(client, own, number, body), body])
+                table.put("issue", [_post(client, own, number, body), body])
 
 
 def _post(client: GitHubClient, repository: str, number: int, body: str) -> int:

@@ -5,7 +5,6 @@ from urllib.parse import quote
 
 from stateward.errors import StateIntegrityError, StateNotFoundError
 from stateward.sync.broker import Broker
-from stateward.sync.clone import cloned
 from stateward.sync.messages import Header
 from stateward.sync.plan import MAX_PLAN_BYTES
 
@@ -74,20 +73,14 @@ class GitHubNetwork:
             )
 
     def put(self, repository: str, digest: str, parcel: bytes) -> None:
-        with (
-            self._broker.token(repository, contents="write") as token,
-            cloned(repository, token) as git,
-        ):
+        with self._broker.clone(repository, "write") as git:
             if not git.find(_PARCELS + digest):
                 blob = git("hash-object", "-w", "--stdin", stdin=parcel)
                 tree = git("mktree", stdin=f"100644 blob {blob}\tparcel\n".encode())
                 git.push(_PARCELS + digest, "", git("commit-tree", "-m", "Sealed state", tree))
 
     def get(self, repository: str, digest: str) -> bytes | None:
-        with (
-            self._broker.token(repository, contents="read") as token,
-            cloned(repository, token) as git,
-        ):
+        with self._broker.clone(repository, "read") as git:
             if not git.find(_PARCELS + digest):
                 return None
             git("fetch", "--quiet", "--no-tags", "--depth=1", "origin", _PARCELS + digest)
@@ -96,8 +89,5 @@ class GitHubNetwork:
             return git.raw("cat-file", "blob", "FETCH_HEAD:parcel")
 
     def drop(self, repository: str, digest: str) -> None:
-        with (
-            self._broker.token(repository, contents="write") as token,
-            cloned(repository, token) as git,
-        ):
+        with self._broker.clone(repository, "write") as git:
             git("push", "--quiet", "origin", f":{_PARCELS}{digest}")

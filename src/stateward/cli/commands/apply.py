@@ -12,7 +12,7 @@ from stateward._util.documents import read_bytes
 from stateward._util.wording import count
 from stateward.cli.options import as_json, with_caller, with_trusted_engine
 from stateward.cli.output import say, show, show_json
-from stateward.cli.scripts import load_script
+from stateward.cli.scripts import defined
 from stateward.engine import Engine
 from stateward.errors import StateNotFoundError
 from stateward.integrations.gh_aw import applying as gh_aw
@@ -112,9 +112,8 @@ def applied(
     """`data` is a proposals file, or gh-aw's `agent_output.json`."""
     rules = config.section(engine.config.proposals, Rules, "proposals")
     rules = replace(rules, effects=[*rules.effects, *allow])
-    for defined in vars(load_script(kinds)).values() if kinds else ():
-        if isinstance(defined, EffectKind):
-            engine.kinds.register(defined)
+    for kind in defined([kinds], EffectKind):
+        engine.kinds.register(kind)
     register_sync_kinds(engine)
     # Whoever follows the advice must apply no more than this call may, and as the same caller.
     given = [("kinds", kinds), ("agent", caller.agent), ("session", caller.session)]

@@ -12,11 +12,9 @@ from msgspec import Meta, Struct
 from stateward.errors import (
     EffectNotDoneError,
     InvalidInputError,
-    StateAccessDeniedError,
-    StateConflictError,
-    StateNotFoundError,
 )
 from stateward.github.client import GitHubClient, RateLimitedError
+from stateward.github.transport import REFUSALS
 from stateward.proposals.kinds.markdown import Marker, inert, marker_of
 
 TIMEOUT = 120.0
@@ -91,11 +89,5 @@ def changing() -> Iterator[Repository]:
     try:
         with Repository() as repository:
             yield repository
-    except (
-        InvalidInputError,
-        RateLimitedError,
-        StateAccessDeniedError,
-        StateConflictError,
-        StateNotFoundError,
-    ) as error:
+    except (*REFUSALS, RateLimitedError) as error:
         raise EffectNotDoneError(str(error)) from error

@@ -24,12 +24,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stateward._util.clock import Clock
-from stateward.errors import InvalidInputError, StateConflictError, StateIntegrityError
+from stateward.errors import InvalidInputError, StateIntegrityError
 from stateward.github import runtime
 from stateward.stores.artifact.copies import SHARD_BYTES, Copies, Copy, WorkflowRun
 from stateward.stores.artifact.history import Ancestry, Change, ForkError, Stamp, State, tips
 from stateward.stores.artifact.scope import Scope
-from stateward.stores.protocol import Guarantees, Note, Page
+from stateward.stores.protocol import Guarantees, Note, Page, head_moved
 
 _OPENING = 5
 _OTHER_RUNS_INTERVAL = 300
@@ -101,7 +101,7 @@ class ArtifactStore:
                 self._look(stream)
             run = None if may_wait and not self._progress.shared else self._catch_up()
             if self._state.stream(stream).head != expected:
-                raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+                raise head_moved(stream, expected)
             change = Change(stream, self._stamp(self._state.ancestry), commits=(data,))
             state = _bounded(self._state.changed(change, SHARD_BYTES))
             if run:

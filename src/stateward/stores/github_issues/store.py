@@ -11,7 +11,6 @@ from stateward._util.clock import Clock
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
-    StateConflictError,
     StateIntegrityError,
     StateNotFoundError,
     StateServiceUnavailableError,
@@ -24,7 +23,7 @@ from stateward.stores.github_issues import comments
 from stateward.stores.github_issues.comments import Entry, Log
 from stateward.stores.github_issues.issue import Issue
 from stateward.stores.pacing import Allowance
-from stateward.stores.protocol import Guarantees, Note, Page
+from stateward.stores.protocol import Guarantees, Note, Page, head_moved
 
 # With their bursts, these come to 420 writes and about 800 requests in the first hour.
 _COMMIT_INTERVAL = 12
@@ -93,7 +92,7 @@ class IssuesStore:
                     )
                 with suppress(StatewardError):  # a loser that stays does no harm
                     self._delete(mine)
-            raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+            raise head_moved(stream, expected)
 
     def load(self, stream: str, after: int, limit: int) -> Page:
         with self._session():

@@ -22,8 +22,8 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, empty_checkpoint
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from stateward.errors import StateConflictError, StateIntegrityError
-from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page
+from stateward.errors import StateIntegrityError
+from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page, head_moved
 
 Saver = BaseCheckpointSaver[Any]
 
@@ -68,7 +68,7 @@ class LangGraphStore:
                 if _read(saver, _thread(stream), expected + 1) == token:
                     return
                 saver.delete_thread(_thread(stream, token))
-        raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+        raise head_moved(stream, expected)
 
     def load(self, stream: str, after: int, limit: int) -> Page:
         with self._checkpointer.reading() as saver:

@@ -23,8 +23,8 @@ from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
 from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from stateward.errors import StateConflictError, StateIntegrityError
-from stateward.stores.protocol import Page
+from stateward.errors import StateIntegrityError
+from stateward.stores.protocol import Page, head_moved
 from stateward.stores.temporal import workflows
 from stateward.stores.temporal.settings import Settings
 from stateward.stores.temporal.workflows import Append, Commits, State, Stream, Trim
@@ -62,7 +62,7 @@ class Streams:
             await self._record(_Entry(stream, expected + 1, trimmed=False))
             refusal = await self._change(stream, Append(data, expected, token, True), create=True)
         if refusal:
-            raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+            raise head_moved(stream, expected)
 
     async def load(self, stream: str, after: int, limit: int) -> Page:
         while True:
