@@ -1,4 +1,4 @@
-"""What has fallen in the store stays fallen, whatever a read-only job has proposed."""
+"""What is no longer valid in the store stays so, whatever a read-only job has proposed."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,14 +23,14 @@ class Nothing:
     pass
 
 
-@pytest.mark.parametrize("fall", ["revoke", "erase"])
-def test_a_proposal_does_not_stand_in_for_a_stored_parent_of_the_same_generation(fall):
+@pytest.mark.parametrize("how", ["revoke", "erase"])
+def test_a_proposal_does_not_stand_in_for_a_stored_parent_of_the_same_generation(how):
     with stateward.open(proposals="p.jsonl") as job, stateward.open() as trusted:
         job.memory.put("parent", "proposed", source="sound")
         trusted.memory.put("parent", "stored", source="bad")
         trusted.memory.put("child", "derived", source="sound", derived_from=["parent"])
         assert job.memory.release_state_for_use("child").value == "derived"
-        trusted.memory.revoke_source("bad") if fall == "revoke" else trusted.erase("parent")
+        trusted.memory.revoke_source("bad") if how == "revoke" else trusted.erase("parent")
         with pytest.raises(StateSourceInvalidError):
             job.memory.release_state_for_use("child")
 
@@ -139,15 +139,15 @@ def test_a_read_only_job_shares_the_index_and_leaves_no_proposal_in_it(monkeypat
     assert [record.payload.key for record in folded] == ["proposed"]
 
 
-@pytest.mark.parametrize("fall", ["revoke", "end", "expire"])
-def test_a_proposed_expiry_does_not_put_off_a_sources_fall(fall):
+@pytest.mark.parametrize("how", ["revoke", "end", "expire"])
+def test_a_proposed_expiry_does_not_put_off_the_end_of_a_source(how):
     clock = FakeClock()
     with stateward.open(clock=clock) as trusted:
         trusted.memory.put("k", 1, source="s")
         with stateward.open(proposals="p.jsonl", clock=clock) as job:
             job.memory.expire_source("s", ttl="1h")
-            options = {"ttl": "1m"} if fall == "expire" else {}
-            getattr(trusted.memory, f"{fall}_source")("s", **options)
+            options = {"ttl": "1m"} if how == "expire" else {}
+            getattr(trusted.memory, f"{how}_source")("s", **options)
             clock.sleep(120)
             with pytest.raises(stateward.StateRefusedError):
                 job.memory.release_state_for_use("k")
