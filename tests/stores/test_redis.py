@@ -76,15 +76,28 @@ def test_a_client_follows_its_slot_to_another_node(cluster):
     [
         ("appendonly no", "appendonly yes"),
         ("appendfsync everysec", "appendfsync always"),
+        ("no-appendfsync-on-rewrite yes", "on-rewrite no"),
         ("maxmemory-policy allkeys-lru", "noeviction"),
     ],
 )
-def test_it_warns_of_settings_that_lose_state(setting, advice):
+def test_a_server_that_would_lose_writes_is_read_but_not_written(setting, advice):
     with Valkey() as server, opened(server.url()) as store:
         assert store.warnings() == []
         server.cli("config", "set", *setting.split())
-        [warning] = store.warnings()
-        assert advice in warning
+        for call in (lambda: store.save("main", 0, b"x"), store.warnings):
+            with pytest.raises(InvalidInputError, match=advice):
+                call()
+        assert store.load("main", 0, 1) == Page(0, 0, [])
+        assert server.cli("dbsize") == "0"
+
+
+def test_a_server_that_hides_its_settings_must_be_vouched_for():
+    with Valkey("--rename-command", "CONFIG", "") as server:
+        with opened(server.url()) as store, pytest.raises(StateAccessDeniedError, match="durable="):
+            store.save("main", 0, b"x")
+        with opened(server.url() + "&durable=true") as store:
+            store.save("main", 0, b"x")
+            assert store.list("") == ["main"]
 
 
 def test_a_read_only_user_reads_and_cannot_write(monkeypatch):

@@ -10,7 +10,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import redis
@@ -62,10 +62,15 @@ return redis.call('HSET', KEYS[1], 'floor', ARGV[2], 'head', field(math.max(head
 """
 _FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
 _EXAMPLE = "rediss://HOST:6379/0?prefix=stateward"
+_HIDDEN = (
+    "The server does not show its settings to this user, so it may lose acknowledged writes. Give "
+    "a writer `+config|get +info`; or, if you know that the server keeps every write, add "
+    "durable=true to the URL."
+)
 
 
 def connect(url: str) -> "RedisStore":
-    return RedisStore(Address(url, _EXAMPLE, known=("prefix", "ca", "cert", "key")))
+    return RedisStore(Address(url, _EXAMPLE, known=("prefix", "ca", "cert", "key", "durable")))
 
 
 class RedisStore:
@@ -107,10 +112,13 @@ class RedisStore:
             }
         elif address.options.keys() & {"ca", "cert", "key"}:
             raise address.invalid("names a certificate, but redis:// does not use TLS")
+        self._vouched = address.switch("durable", False)
+        self._checked = False
         self._client: Any = None
         self._lock = threading.Lock()
 
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
+        self._require_durable()
         if not self._run(_SAVE, stream, expected, data):
             raise StateConflictError(f"The head of {stream} is not at position {expected}.")
 
@@ -128,13 +136,14 @@ class RedisStore:
         return [name.decode() for name in names]
 
     def trim(self, stream: str, through: int) -> None:
+        self._require_durable()
         self._run(_TRIM, stream, through)
 
     def warnings(self) -> Sequence[str]:
-        with self._session() as client:
-            if _is_cluster(client):
-                client = client.get_redis_connection(client.get_node_from_key(self._index))
-            found = [*_risks(client)]
+        settings = self._server_settings()
+        found = [] if self._is_durable(settings) else [_HIDDEN]
+        if settings.get("connected_slaves"):
+            found.append("Replication is asynchronous, so a failover can lose the newest state.")
         if self._address.scheme == "redis" and not is_loopback(self._host):
             found.append("redis:// sends state and the password unencrypted. Use rediss://.")
         return found
@@ -144,6 +153,32 @@ class RedisStore:
             client, self._client = self._client, None
         if client:
             client.close()
+
+    def _require_durable(self) -> None:
+        if not (self._checked or self._vouched or self._is_durable(self._server_settings())):
+            raise StateAccessDeniedError(f"{self._address}: {_HIDDEN}")
+        self._checked = True
+
+    def _is_durable(self, settings: dict[str, Any]) -> bool:
+        """False if the server does not say. One that says that it is not is an error."""
+        if not self._vouched and (changes := [*_needed(settings)]):
+            raise InvalidInputError(
+                f"{self._address} would lose writes that it has acknowledged, and an effect could "
+                f"then run twice. Nothing was written. On the server, set {' and '.join(changes)}."
+            )
+        return self._vouched or "appendfsync" in settings
+
+    def _server_settings(self) -> dict[str, Any]:
+        settings: dict[str, Any] = {}
+        with self._session() as node:
+            if _is_cluster(node):
+                node = node.get_redis_connection(node.get_node_from_key(self._index))
+            # Hosted servers often refuse CONFIG, and an ACL may refuse both.
+            with suppress(exceptions.ResponseError):
+                settings |= node.info()
+            with suppress(exceptions.ResponseError):
+                settings |= node.config_get("*append*")
+        return settings
 
     def _run(self, script: str, stream: str, *arguments: int | bytes) -> Any:
         key = f"{self._tag}:stream:{stream}"
@@ -160,7 +195,8 @@ class RedisStore:
             if isinstance(hello, Exception):
                 raise hello
             if _field(hello, b"role") != b"master":
-                self._client = None  # The name may lead to the new primary by now.
+                # The name may lead to the new primary by now.
+                self._client, self._checked = None, False
                 raise StateServiceUnavailableError(
                     f"{self._address} is not a primary. A replica can lag, and so release a "
                     "fact that was revoked. Name the primary."
@@ -174,6 +210,7 @@ class RedisStore:
         try:
             yield self._client or self._open()
         except _FAILURES as error:
+            self._checked = False  # The server may come back with other settings.
             raise self._translate(error) from error
 
     def _open(self) -> Any:
@@ -222,23 +259,14 @@ def _field(hello: Sequence[Any], name: bytes) -> Any:
     return dict(zip(hello[::2], hello[1::2], strict=False)).get(name)
 
 
-def _risks(node: Any) -> Iterator[str]:
-    """The settings under which a server forgets what it has acknowledged."""
-    try:
-        settings = node.config_get("append*") | node.config_get("maxmemory*")
-        replicas = node.info("replication").get("connected_slaves")
-    except exceptions.ResponseError:
-        yield (
-            "The server does not show its settings. Check that it has `appendonly yes`, "
-            "`appendfsync always` and `maxmemory-policy noeviction`."
-        )
-        return
-    if settings.get("appendonly") != "yes":
-        yield "A restart of the server loses state. Set `appendonly yes` and `appendfsync always`."
-    elif settings.get("appendfsync") != "always":
-        yield "A power cut loses the newest state. Set `appendfsync always`."
+def _needed(settings: dict[str, Any]) -> Iterator[str]:
+    """The changes without which a restart, a power cut or a full memory loses state."""
+    if settings.get("appendonly") == "no" or settings.get("aof_enabled") == 0:
+        yield "`appendonly yes`"
+    if settings.get("appendfsync", "always") != "always":
+        yield "`appendfsync always`"
+    if settings.get("no-appendfsync-on-rewrite") == "yes":
+        yield "`no-appendfsync-on-rewrite no`"
     # The volatile policies evict only keys that expire, and ours never do.
-    if settings.get("maxmemory-policy", "").startswith("allkeys"):
-        yield "The server evicts state when memory is short. Set `maxmemory-policy noeviction`."
-    if replicas:
-        yield "Replication is asynchronous, so a failover can lose the newest state."
+    if settings.get("maxmemory_policy", "").startswith("allkeys"):
+        yield "`maxmemory-policy noeviction`"
