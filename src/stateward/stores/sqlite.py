@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from stateward.errors import (
     InvalidInputError,
@@ -56,12 +56,14 @@ class SqliteStore:
         self._reader: sqlite3.Connection | None = None
         self._writing = threading.Lock()
         self._reading = threading.Lock()
+        self._files: dict[str, int] = {}
 
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
         arguments = {"stream": stream, "expected": expected, "data": data}
         with self._writing:
             try:
                 written = (self._writer or self._open_writer()).execute(_SAVE, arguments).rowcount
+                self._require_in_place()
             except (sqlite3.Error, OSError) as error:
                 raise self._translate(error) from error
         if not written:
@@ -73,6 +75,7 @@ class SqliteStore:
                 db = self._reader or self._open_reader()
                 if db is None:
                     return Page(0, 0, [])
+                self._require_in_place()
                 floor, head = db.execute(_BOUNDS, {"stream": stream}).fetchone()
                 if head <= max(after, floor) or not limit:
                     return Page(floor, head, [])
@@ -105,6 +108,7 @@ class SqliteStore:
                     )
                 # Erased values must not linger in free pages or in the write-ahead log.
                 db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
+                self._require_in_place()
             except (sqlite3.Error, OSError) as error:
                 raise self._translate(error) from error
 
@@ -114,6 +118,23 @@ class SqliteStore:
                 if db:
                     db.close()
             self._reader = self._writer = None
+            self._files = {}
+
+    def _note_files(self) -> None:
+        real = os.path.realpath(self.path)
+        names = filter(os.path.exists, (real, f"{real}-wal"))
+        self._files = {name: os.stat(name).st_ino for name in names} | self._files
+
+    def _require_in_place(self) -> None:
+        """SQLite goes on using an open file that was deleted, and nobody else sees its writes."""
+        for name, inode in self._files.items():
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if os.stat(name).st_ino == inode:
+                    continue
+            raise StateIntegrityError(
+                f"The SQLite store's file {name} was deleted, moved or replaced while it was open, "
+                "so nothing more can be saved. Put it back, then run the command again."
+            )
 
     def _open(self, wait: float) -> sqlite3.Connection:
         return sqlite3.connect(
@@ -122,6 +143,7 @@ class SqliteStore:
 
     def _open_reader(self) -> sqlite3.Connection | None:
         """Returns None while nothing was ever written."""
+        self._require_in_place()
         try:
             os.stat(self.path)
         except FileNotFoundError:
@@ -129,6 +151,7 @@ class SqliteStore:
         db = self._open(_READ_WAIT)
         try:
             if db.execute("SELECT 1 FROM sqlite_master WHERE name = 'floors'").fetchone():
+                self._note_files()
                 self._reader = db
         finally:
             if not self._reader:
@@ -136,6 +159,7 @@ class SqliteStore:
         return self._reader
 
     def _open_writer(self) -> sqlite3.Connection:
+        self._require_in_place()
         _make_folder(os.path.dirname(self.path))
         db = self._open(_WRITE_WAIT)
         try:
@@ -149,6 +173,7 @@ class SqliteStore:
             # short one is soon written over in place.
             db.execute("PRAGMA wal_autocheckpoint = 200")
             db.executescript(_SCHEMA)
+            self._note_files()
         except BaseException:
             db.close()
             raise
@@ -206,7 +231,7 @@ def _read_page(db: sqlite3.Connection, stream: str, after: int, limit: int) -> P
 
 
 def _make_folder(folder: str) -> None:
-    """The default store lies in the user's work tree, where `git add -A` must not publish it."""
+    """The folder may lie in a work tree, where `git add -A` must not publish it."""
     is_new = not os.path.isdir(folder)
     os.makedirs(folder, exist_ok=True)
     if is_new and os.path.basename(folder) == ".stateward":
