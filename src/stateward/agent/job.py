@@ -1,7 +1,7 @@
 """One run of one task, as its tools see it."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from stateward._util.clock import seconds
@@ -16,6 +16,7 @@ from stateward.errors import (
     InvalidInputError,
     RunFencedError,
     RunPausedError,
+    StateAccessDeniedError,
     StateUnavailableError,
 )
 from stateward.memory.types import AgentContext, GovernedState
@@ -42,14 +43,19 @@ class Job:
     @cached_property
     def commands(self) -> CommandRunner:
         shell = self.task.shell
-        mode = shell.sandbox
-        return CommandRunner(
+        runner = partial(
+            CommandRunner,
             self.checkout.workspace,
             Allowlist(shell.allow),
             timeout=seconds(shell.timeout),
-            sandbox=mode if isinstance(mode, str) else "required" if mode else "off",
             readable=shell.readable,
         )
+        try:
+            return runner(sandbox="off" if shell.sandbox in ("off", False) else "required")
+        except StateAccessDeniedError:
+            if self.dry_run and shell.sandbox == "auto":
+                return runner(sandbox="off")  # Without a sandbox, a dry run skips its commands.
+            raise
 
     @property
     def number(self) -> int:

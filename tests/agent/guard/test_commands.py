@@ -147,8 +147,6 @@ def test_a_missing_or_broken_sandbox(workspace, tmp_path, monkeypatch, script):
     if script:
         (tmp_path / "bwrap").write_text(script)
         (tmp_path / "bwrap").chmod(0o755)
-    assert not CommandRunner(workspace, RULES).sandboxed
-    with pytest.raises(
-        StateAccessDeniedError, match="no namespaces" if script else "not installed"
-    ):
-        CommandRunner(workspace, RULES, sandbox="required")
+    for options in ({}, {"sandbox": "required"}):
+        with pytest.raises(StateAccessDeniedError, match="no names" if script else "installed"):
+            CommandRunner(workspace, RULES, **options)

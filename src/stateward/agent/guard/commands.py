@@ -12,7 +12,6 @@ from typing import Literal
 
 import msgspec
 
-from stateward._observe.telemetry import logger
 from stateward._util.process import Child
 from stateward._util.redact import redact
 from stateward.agent.guard import sandbox as bubblewrap
@@ -52,7 +51,7 @@ class CommandRunner:
         self.allowlist = allowlist
         self._timeout = timeout
         self._readable = [Path(path).expanduser().absolute() for path in readable]
-        self._bwrap = None if sandbox == "off" else self._find_bwrap(sandbox == "required")
+        self._bwrap = None if sandbox == "off" else self._find_bwrap()
 
     @property
     def sandboxed(self) -> bool:
@@ -84,20 +83,16 @@ class CommandRunner:
             return shutil.which(str(self.workspace.root / name))
         return shutil.which(name, path=os.pathsep.join(self._search_path()))
 
-    def _find_bwrap(self, required: bool) -> str | None:
+    def _find_bwrap(self) -> str:
         bwrap = self._which("bwrap")
         trouble = bubblewrap.trouble(bwrap) if bwrap else "bwrap is not installed"
-        if trouble is None:
+        if bwrap and not trouble:
             return bwrap
-        advice = (
-            "Install bubblewrap. On Ubuntu 24.04, also run "
-            "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`."
+        raise StateAccessDeniedError(
+            f"The task's commands need a sandbox, but {trouble}. On Ubuntu, run `sudo apt-get "
+            "install bubblewrap` and `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. "
+            "To let them do all that you can, set `sandbox: off` under the task's `shell:`."
         )
-        if required:
-            raise StateAccessDeniedError(f"The sandbox is required, but {trouble}. {advice}")
-        if bwrap:
-            logger("agent").warning("Commands run without a sandbox: %s. %s", trouble, advice)
-        return None
 
     def _execute(self, line: list[str], home: str) -> CommandResult:
         environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
