@@ -23,6 +23,7 @@ class Allowlist:
 
     def __init__(self, rules: Sequence[str]) -> None:
         self._rules = [_words(rule) for rule in rules]
+        self.words = [word for rule in self._rules for word in rule]
         self._shown = "; ".join(rules) or "none"
 
     def check(self, arguments: Sequence[str], workspace: Workspace) -> None:

@@ -1,7 +1,8 @@
 """Builds the bubblewrap command line that confines a command.
 
 Inside there is no network and no other process. The system's programs are visible but read-only,
-and the home folder is not there. The workspace is, with its protected folders read-only or empty.
+and the home folder is not there. The workspace is, with its protected folders read-only or empty,
+and what git ignores empty.
 """
 
 import os
@@ -11,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from stateward.agent.guard.workspace import Workspace
+from stateward.agent.guard.workspace import Workspace, names_protected
 
 HOME = "/tmp"
 
@@ -49,6 +50,7 @@ def arguments(workspace: Workspace, readable: Iterable[Path]) -> list[str]:
     options += ["--bind", root, root]
     for place in _protected(workspace):
         options += _cover(place)
+    options += _hide_ignored(workspace)
     return [*options, "--chdir", root, "--"]
 
 
@@ -76,8 +78,26 @@ def _cover(place: Path) -> list[str]:
         return ["--tmpfs", path, "--remount-ro", path]
     options = ["--ro-bind", path, path]
     if place.name == ".git":
+        if (store := place / "stateward").is_dir():
+            options += ["--tmpfs", str(store), "--remount-ro", str(store)]
         # actions/checkout leaves its token in these. Git reads a repository well without them.
         for config in [*place.glob("config"), *place.glob("modules/**/config")]:
             if config.is_file():
                 options += ["--dev-bind", os.devnull, str(config)]
     return options
+
+
+def _hide_ignored(workspace: Workspace) -> Iterator[str]:
+    covered: set[Path] = set()
+    for name in sorted({*workspace.hidden.values(), *workspace.named}):
+        path = workspace.root / name
+        if names_protected(name) or not path.exists() or path.resolve() != path:
+            continue
+        if not workspace.is_hidden(name):
+            if not covered.isdisjoint(path.parents):
+                yield from ("--bind", str(path), str(path))
+        elif path.is_dir():
+            covered.add(path)
+            yield from ("--tmpfs", str(path))
+        else:
+            yield from ("--dev-bind", os.devnull, str(path))

@@ -4,9 +4,10 @@ import os
 import re
 import stat
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 
+from stateward.agent.guard.ignored import ignored
 from stateward.errors import InvalidInputError, StateAccessDeniedError
 
 # `.git` holds the checkout's token and hooks, `.stateward` the local store, and a workflow runs
@@ -22,6 +23,23 @@ class Workspace:
         self.root = Path(root).resolve()
         if not self.root.is_dir():
             raise InvalidInputError(f"The workspace {os.fspath(root)!r} is not a folder.")
+        self.hidden: dict[str, str] = {}
+        """What git ignored at the start, by its name in lower case, as some disks compare it."""
+        self.named: set[str] = set()
+        """What may be used although it is, or lies in, something hidden."""
+
+    def hide_ignored(self, named: Iterable[str]) -> None:
+        self.hidden = {name.lower(): name for name in map(self.relative, ignored(self.root))}
+        for name in named:
+            path = Path(os.path.realpath(self.root / os.path.expanduser(name)))
+            if path.is_relative_to(self.root):
+                self.named.add(self.relative(path))
+
+    def is_hidden(self, path: str) -> bool:
+        """Naming a folder that git does not ignore uncovers nothing in it."""
+        places = [path, *(parent.as_posix() for parent in PurePath(path).parents)]
+        found = [n for n, place in enumerate(places) if place.lower() in self.hidden]
+        return bool(found) and self.named.isdisjoint(places[: found[0] + 1])
 
     def resolve(self, path: str) -> Path:
         """The real location of a file or folder, which need not exist yet."""
@@ -35,6 +53,11 @@ class Workspace:
         if self._is_protected(real) or self._is_protected(given):
             raise StateAccessDeniedError(
                 f"{path!r} is protected: .git, .github/workflows and .stateward are off limits."
+            )
+        if self.is_hidden(self.relative(real)):
+            raise StateAccessDeniedError(
+                f"{path!r} is ignored by git, and the task does not name it under `files` or "
+                "`shell.readable`."
             )
         try:
             # At a loop of links, realpath gives up and leaves the rest of the path unresolved.
@@ -68,7 +91,7 @@ class Workspace:
         try:
             if file.is_symlink() or not path.isprintable():
                 file = self.resolve(path)
-            return file.is_file() and not names_protected(path)
+            return file.is_file() and not names_protected(path) and not self.is_hidden(path)
         except (InvalidInputError, StateAccessDeniedError, OSError):
             return False
 

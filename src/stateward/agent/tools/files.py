@@ -1,5 +1,6 @@
 """Tools for the workspace. Every path goes through its guard."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from stateward._util.documents import open_text
+from stateward._util.redact import MASK
 from stateward.agent.job import Job
 from stateward.agent.text import clean, tokens
 from stateward.agent.tools.base import tool
@@ -27,6 +29,7 @@ _Line = Annotated[int, Meta(ge=1, le=10**12)]
 
 def lines(file: Path) -> Iterator[str]:
     """Streams a file. Of a huge line, only the start is ever in memory."""
+    in_key = False
     with open_text(file) as text:
         while line := text.readline(_READ_AT_ONCE):
             if "\0" in line:
@@ -34,6 +37,12 @@ def lines(file: Path) -> Iterator[str]:
             rest = line
             while rest and not rest.endswith("\n"):
                 rest = text.readline(_READ_AT_ONCE)
+            # A page or a match may show a private key's line without the header that marks it.
+            if "PRIVATE KEY" in line:
+                in_key = "-----BEGIN" in line and "-----END" not in line
+            elif in_key:
+                line, masked = re.subn(r"[A-Za-z0-9+/=]{16,}|^\s*[A-Za-z0-9+/=]+\s*$", MASK, line)
+                in_key = bool(masked) or not line.strip() or ": " in line
             yield line.rstrip("\r\n")
 
 
@@ -105,7 +114,8 @@ def edit_file(job: Job, path: _Path, old: Annotated[str, Meta(min_length=1)], ne
         text = job.checkout.text(path)
         ending = "\r\n" if "\r\n" in text else "\n"
         before, after = (part.replace("\r\n", "\n").replace("\n", ending) for part in (old, new))
-        if (count := text.count(before)) != 1:
+        # Counted in what the model may see, or a secret could be guessed by the letter.
+        if (count := text.count(before) if before in clean(text) else 0) != 1:
             raise InvalidInputError(f"`old` stands in {count} places, and must stand in one.")
         return job.run.attach(text.replace(before, after).encode())
 
