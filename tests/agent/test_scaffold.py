@@ -18,7 +18,7 @@ from stateward.proposals.checks import Rules
 def test_the_files_load_and_pass_the_linters(public):
     files = {}
     for task in scaffold.TASKS:
-        files |= scaffold.files(task, action=ACTION, public=public)
+        files |= scaffold.files(task, action=ACTION, public=public, encrypt=public)
     write(files)
     workflows = [path for path in files if "/workflows/" in path]
     lint(*workflows)
@@ -30,7 +30,7 @@ def test_the_files_load_and_pass_the_linters(public):
     assert config.section(settings.proposals, Rules, "").approve == ["pull_request"]
     assert bool(config.section(settings.agent, Settings, "").daily_tokens_per_author) == public
     for job in (job for path in workflows for job in yaml.safe_load(files[path])["jobs"].values()):
-        variables = [step.get("env", {}) for step in job["steps"] if step["uses"] == ACTION]
+        variables = [step.get("env", {}) for step in job["steps"] if step.get("uses") == ACTION]
         assert all(("STATE_ENCRYPTION_KEY" in names) == public for names in variables)
         has_model = any("MODEL_API_KEY" in names for names in variables)
         assert has_model != ("write" in job["permissions"].values())
@@ -39,7 +39,7 @@ def test_the_files_load_and_pass_the_linters(public):
 def test_the_triage_workflow_runs_under_act(act, tmp_path_factory):  # noqa: F811
     remote = tmp_path_factory.mktemp("store")
     subprocess.run(["git", "init", "-q", "--bare", remote], check=True)
-    checkout(scaffold.files("triage", action=ACTION, public=True))
+    checkout(scaffold.files("triage", action=ACTION, public=True, encrypt=True))
     reply = call("answer", category="question", reply="See the manual.")
     with FakeGitHub() as github, ModelServer([reply]) as server:
         github.route("GET", "/user")(lambda request: Reply(403, "Not accessible by integration"))

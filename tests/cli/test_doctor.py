@@ -49,14 +49,14 @@ def test_it_reads_the_sections_that_only_some_commands_do(section):
 
 
 def test_an_issues_number_is_not_event_text():
-    cli("init", "--action", ACTION)
+    cli("init", "--no-encrypt", "--action", ACTION)
     command = "job.py -- ${{ github.event.issue.number }}"
     WORKFLOW.write_text(WORKFLOW.read_text().replace("job.py", command))
     assert "event text" not in trouble("--store", "sqlite:///state.db", status=0)
 
 
 def test_it_names_the_permission_for_an_effect():
-    cli("init", "--action", ACTION)
+    cli("init", "--no-encrypt", "--action", ACTION)
     CONFIG.write_text("proposals: {effects: [comment]}")
     assert "issues: write" in trouble(status=0)
     granted = "issues: write\n      actions: write"

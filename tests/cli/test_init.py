@@ -30,7 +30,7 @@ def init(*options, **expected):
     "options",
     [
         ("--run", 'echo "a: b" # c', "--store", "redis://cache/0"),
-        ("--store", "github-issues://octo/app/1"),
+        ("--store", "github-issues://octo/app/1", "--no-encrypt"),
         ("--public", "--run", "true", "--task", "Triage", "--task", "patrol", *SYNC),
     ],
 )
@@ -42,7 +42,8 @@ def test_what_it_writes_passes_the_linters_and_the_doctor(options):
         workflow = yaml.safe_load(path.read_text())
         assert all("timeout-minutes" in job or "uses" in job for job in workflow["jobs"].values())
         assert "cancel-in-progress: true" not in path.read_text()
-    findings = cli("doctor", "--store", "sqlite:///x.db", status=int("--public" in options)).stdout
+    lacks_key = "--no-encrypt" not in options
+    findings = cli("doctor", "--store", "sqlite:///x.db", status=int(lacks_key)).stdout
     assert not re.findall(r"(?m)^(?:problem|warning) +(?!key|store:).*", findings)
     assert init(*options).stdout == "Nothing to change.\n"
 
@@ -66,12 +67,38 @@ def test_our_own_workflows_pass_the_linters():
     lint(*(ROOT / ".github" / "workflows").glob("*.yml"))
 
 
-def test_the_starter_runs_under_act(act, tmp_path):  # noqa: F811
+def test_it_encrypts_and_prints_one_command_that_sets_the_key(tmp_path):
+    [command] = [line for line in init().stderr.splitlines() if "gh secret" in line]
+    stand_in = 'gh() { echo "$@"; cat; }; '
+    asked, key = subprocess.check_output(["bash", "-c", stand_in + command], text=True).splitlines()
+    assert (asked, len(key)) == ("secret set STATE_ENCRYPTION_KEY", 44)
+    assert yaml.safe_load(CONFIG.read_text())["state_persistence"]["encryption"]["enabled"] is True
+    assert "STATE_ENCRYPTION_KEY" not in init("--task", "patrol").stderr
+
+
+def test_plain_state_is_an_explicit_choice():
+    assert "gh secret" not in init("--no-encrypt").stderr
+    assert yaml.safe_load(CONFIG.read_text())["state_persistence"]["encryption"]["enabled"] is False
+
+
+def test_the_workflow_installs_the_sandbox_once_a_task_runs_commands():
+    init("--task", "patrol")
+    workflow = yaml.safe_load(WORKFLOW.with_name("stateward-patrol.yml").read_text())
+    script = 'sudo() { echo "$@"; }; ' + workflow["jobs"]["work"]["steps"][1]["run"]
+    assert subprocess.check_output(["bash", "-ec", script]) == b""
+    task = Path(".github/stateward/patrol.yml")
+    task.write_text(task.read_text().replace("# shell:", "shell:"))
+    assert b"install -qy bubblewrap" in subprocess.check_output(["bash", "-ec", script])
+
+
+def test_the_starter_runs_under_act(act, tmp_path, monkeypatch):  # noqa: F811
     init()
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", key := "k" * 43 + "=")
     subprocess.run(["git", "init", "-q", "--bare", "server/octo/app"], check=True)
     with FakeGitHub() as github:
         env = {"GITHUB_SERVER_URL": f"file://{tmp_path}/server", "GITHUB_API_URL": github.url}
-        act.run(tmp_path, WORKFLOW, env=env, secrets={"GITHUB_TOKEN": github.token()})
+        secrets = {"GITHUB_TOKEN": github.token(), "STATE_ENCRYPTION_KEY": key}
+        act.run(tmp_path, WORKFLOW, env=env, secrets=secrets)
     assert cli("state", "load", "job/words", "--store", "git+./server/octo/app").stdout == "6\n"
 
 

@@ -32,7 +32,7 @@ def git(*arguments, cwd=None):
 def init(repository, targets, transport):
     options = [f"--target={target}" for target in targets]
     options += ["--orchestrator", HUB, "--repository", repository, "--transport", transport]
-    cli("init", *options, "--action", ACTION)
+    cli("init", *options, "--no-encrypt", "--action", ACTION)
 
 
 class Company:

@@ -25,7 +25,7 @@ agent: # Anybody can open an issue, and each costs tokens. A day is in UTC.
 """
 
 
-def files(task: str, *, action: str, public: bool) -> dict[str, str]:
+def files(task: str, *, action: str, public: bool, encrypt: bool) -> dict[str, str]:
     """By path. The config's part and the workflow for approvals are the same for every task."""
     if task not in _CHOICES:
         raise InvalidInputError(f"There is no task {task!r}. Choose among: {', '.join(TASKS)}.")
@@ -37,14 +37,14 @@ def files(task: str, *, action: str, public: bool) -> dict[str, str]:
             for name in tasks
         },
         **{
-            f".github/workflows/stateward-{name}.yml": _workflow(name, action, public)
+            f".github/workflows/stateward-{name}.yml": _workflow(name, action, public, encrypt)
             for name in (*workflows, "approvals")
         },
     }
 
 
-def _workflow(name: str, action: str, public: bool) -> str:
+def _workflow(name: str, action: str, public: bool, encrypt: bool) -> str:
     # A run's spending counts once it is applied, so only runs in a queue see all of it.
     each = "" if public else "-${{ github.event.number || github.event.issue.number }}"
-    values = {"name": name, "action": action, "public": public, "each": each}
+    values = {"name": name, "action": action, "encrypt": encrypt, "each": each}
     return render(f"agent/templates/workflows/{name}.yml", values)

@@ -6,11 +6,18 @@ from stateward.cli.options import as_json
 from stateward.cli.output import say, show, show_json
 from stateward.errors import InvalidInputError
 
+_NEW_KEY = (
+    "The state is encrypted. Set its key, and keep a copy: without it the state is lost.\n"
+    '  export STATE_ENCRYPTION_KEY="${STATE_ENCRYPTION_KEY:-$(openssl rand -base64 32)}" && '
+    "printenv STATE_ENCRYPTION_KEY | gh secret set STATE_ENCRYPTION_KEY"
+)
+
 
 @click.command()
 @click.option("--run", default="", metavar="COMMAND", help="Default: a starter script.")
 @click.option("--task", "tasks", multiple=True, metavar="NAME", help="An agent's task: triage, ...")
-@click.option("--public", is_flag=True, help="Encrypt the state, and cap and approve agents' work.")
+@click.option("--public", is_flag=True, help="Cap agents' spending, as anybody can start them.")
+@click.option("--encrypt/--no-encrypt", default=True, help="Encrypt the state. Default: yes.")
 @click.option("--orchestrator", metavar="OWNER/REPO", help="Set up transactions led from there.")
 @click.option("--target", "targets", multiple=True, metavar="OWNER/REPO", help="One that it leads.")
 @click.option("--transport", default="workflow_dispatch", help="How transactions' messages travel.")
@@ -38,12 +45,14 @@ def command(action: str | None, force: bool, dry_run: bool, as_json: bool, **wan
     steps: list[str] = []
     action = action or _usual_action(wanted["repository"], steps)
     files: dict[str, str] = {}
-    sections = [templates.persistence(wanted["store"] or "", public=wanted["public"])]
+    sections = [templates.persistence(wanted["store"] or "", encrypt=wanted["encrypt"])]
     for part in _parts(places.check_action(action), steps, **wanted):
         sections.append(part.pop(templates.CONFIG, ""))
         files |= part
     root = places.root()
     changes = writing.plan(root, files, sections, say, force=force)
+    # Only once: a second key would replace the one that opens the state.
+    needs_key = wanted["encrypt"] and not writing.has_section(root, "state_persistence")
     for name, content in () if dry_run else changes.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_bytes(content)
@@ -52,14 +61,10 @@ def command(action: str | None, force: bool, dry_run: bool, as_json: bool, **wan
     else:
         verb = "Would write" if dry_run else "Wrote"
         show("\n".join(f"{verb} {name}" for name in sorted(changes)) or "Nothing to change.")
-    if wanted["public"]:
-        steps.append(
-            "Make a key, and keep a copy of it: without it the state is lost.\n"
-            "  export STATE_ENCRYPTION_KEY=$(openssl rand -base64 32)\n"
-            '  echo "$STATE_ENCRYPTION_KEY" | gh secret set STATE_ENCRYPTION_KEY'
-        )
-    elif changes:
-        steps.append("Whoever can read the repository can read the state. --public encrypts it.")
+    if needs_key:
+        steps.append(_NEW_KEY)
+    elif changes and not wanted["encrypt"]:
+        steps.append("Whoever can read the repository can read the state.")
     say("\n".join([*steps, "Then run `stateward doctor`, and commit the files."]))
 
 
@@ -84,6 +89,7 @@ def _parts(
     run: str,
     tasks: tuple[str, ...],
     public: bool,
+    encrypt: bool,
     orchestrator: str | None,
     targets: tuple[str, ...],
     transport: str,
@@ -94,11 +100,12 @@ def _parts(
 
     parts = []
     if run or not (tasks or orchestrator or targets):
-        parts.append(templates.job(run, store or "", action=action, public=public))
+        parts.append(templates.job(run, store or "", action=action, encrypt=encrypt))
     if tasks:
         from stateward.agent import scaffold as agent
 
-        parts += [agent.files(task.strip().lower(), action=action, public=public) for task in tasks]
+        for task in map(str.strip, tasks):
+            parts.append(agent.files(task.lower(), action=action, public=public, encrypt=encrypt))
         steps.append(
             "Name the model, and give its key:\n"
             "  gh variable set STATEWARD_MODEL --body PROVIDER:MODEL\n"

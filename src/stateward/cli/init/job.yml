@@ -23,6 +23,9 @@ jobs:
       actions: read # to find what a killed job left
     steps:
 {% include "github/templates/checkout.yml" %}
+{% if runs_agent %}
+{% include "agent/templates/workflows/_sandbox.yml" %}
+{% endif %}
       # It caches its own installation. Pass event text through `env`, never inside `run`.
       - uses: << action >>
         with:

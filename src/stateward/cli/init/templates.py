@@ -23,7 +23,7 @@ def main(run):
 '''
 
 
-def persistence(store: str, *, public: bool) -> str:
+def persistence(store: str, *, encrypt: bool) -> str:
     if redact(store) != store:
         raise InvalidInputError(
             "That store URL has a credential in it, and the config is committed. Leave --store "
@@ -34,8 +34,8 @@ def persistence(store: str, *, public: bool) -> str:
         lines += ["  engine: external", "  external:", f"    url: {json.dumps(store)}"]
     else:
         lines += ["  engine: git # the branch `stateward` of this repository"]
-    if public:
-        lines += ["  encryption:", "    enabled: true # with the secret STATE_ENCRYPTION_KEY"]
+    enabled = "true # with the secret STATE_ENCRYPTION_KEY" if encrypt else "false"
+    lines += ["  encryption:", f"    enabled: {enabled}"]
     return "\n".join(lines) + "\n"
 
 
@@ -49,7 +49,7 @@ def sync_extras(store: str) -> str:
     return ",".join(filter(None, ("sync", store and extra_for(store))))
 
 
-def job(command: str, store: str, *, action: str, public: bool) -> dict[str, str]:
+def job(command: str, store: str, *, action: str, encrypt: bool) -> dict[str, str]:
     if "${{" in command:
         raise InvalidInputError(
             "--run has a ${{ }} expression, whose text the shell would run. Use a variable, and "
@@ -57,7 +57,8 @@ def job(command: str, store: str, *, action: str, public: bool) -> dict[str, str
         )
     values = {
         "action": action,
-        "public": public,
+        "encrypt": encrypt,
+        "runs_agent": "agent run" in command,
         "run": json.dumps(command, ensure_ascii=False) if command else f"stateward run {_SCRIPT}",
         "extra": store and extra_for(store),
         "on_git": not store or store.lower().startswith("git+"),

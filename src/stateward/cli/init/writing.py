@@ -28,8 +28,7 @@ def plan(
             f"These files exist and differ, so nothing was written: {', '.join(taken)}. "
             "--force replaces them."
         )
-    other = CONFIG.replace(".yml", ".yaml")
-    name = other if (root / other).exists() and not (root / CONFIG).exists() else CONFIG
+    name = _config(root)
     old = new = _read(root / name)
     for part in (Sections(text.encode(), name) for text in sections):
         for key, wanted in part.values.items():
@@ -39,6 +38,16 @@ def plan(
             elif file.values[key] != wanted:
                 warn(f"{name} keeps its own `{key}`. A new one would say:\n{block.rstrip()}")
     return changes if new == old else changes | {name: new}
+
+
+def has_section(root: Path, key: str) -> bool:
+    name = _config(root)
+    return key in Sections(_read(root / name), name).values
+
+
+def _config(root: Path) -> str:
+    other = CONFIG.replace(".yml", ".yaml")
+    return other if (root / other).exists() and not (root / CONFIG).exists() else CONFIG
 
 
 def _read(path: Path) -> bytes:

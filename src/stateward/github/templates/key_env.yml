@@ -1,4 +1,4 @@
-{% if public %}
+{% if encrypt %}
         env:
           STATE_ENCRYPTION_KEY: ${{ secrets.STATE_ENCRYPTION_KEY }}
 {% endif %}

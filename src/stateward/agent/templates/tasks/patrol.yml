@@ -12,4 +12,3 @@ tools: [list_files, search_files, read_file, edit_file, open_pull_request, remem
 # To let it run commands, add the tool `shell`, and:
 # shell:
 #   allow: ["pytest -q ..."]
-#   sandbox: required

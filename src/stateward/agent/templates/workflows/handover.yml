@@ -26,6 +26,7 @@ jobs:
       actions: read # to find what a killed job left
     steps:
 {% include "github/templates/checkout.yml" %}
+{% include "agent/templates/workflows/_sandbox.yml" %}
       - uses: << action >>
         with:
           run: stateward agent run analyst --input "area=$AREA"
@@ -60,6 +61,7 @@ jobs:
       actions: read # to find what a killed job left
     steps:
 {% include "github/templates/checkout.yml" %}
+{% include "agent/templates/workflows/_sandbox.yml" %}
       - uses: << action >>
         with:
           run: stateward agent run executor

@@ -20,6 +20,7 @@ jobs:
       actions: read # to find what a killed job left
     steps:
 {% include "github/templates/checkout.yml" %}
+{% include "agent/templates/workflows/_sandbox.yml" %}
       - uses: << action >>
         with:
           run: stateward agent run patrol
