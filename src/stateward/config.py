@@ -1,6 +1,7 @@
 """Settings: `.github/stateward.yml`, and the environment variables that override it."""
 
 import os
+import re
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, field
@@ -111,9 +112,11 @@ def find() -> str | None:
         return named
     folder = os.getcwd()
     while True:
-        for name in ("stateward.yml", "stateward.yaml"):
-            if os.path.isfile(path := os.path.join(folder, ".github", name)):
-                return path
+        paths = [os.path.join(folder, ".github", f"stateward.{end}") for end in ("yml", "yaml")]
+        if found := list(filter(os.path.isfile, paths)):
+            if len(found) > 1:
+                raise InvalidInputError(f"Both {' and '.join(found)} exist. Keep only one.")
+            return found[0]
         if os.path.exists(os.path.join(folder, ".git")) or os.path.dirname(folder) == folder:
             return None
         folder = os.path.dirname(folder)
@@ -134,12 +137,23 @@ def parse(raw: Any, where: str) -> Config:
     seconds(config.state.read_timeout, "read_timeout")
     if config.state.retention_steps < 1:
         raise InvalidInputError(f"{where}: retention_steps must be at least 1.")
+    persistence = config.state_persistence
+    if persistence.engine not in (None, "external") and persistence.external.keys() - {"namespace"}:
+        raise InvalidInputError(
+            f"{where} names two stores, with `engine: {persistence.engine}` and `external:`. "
+            "Write `engine: external`, or remove `external:`."
+        )
+    if re.fullmatch(r"(secrets|env|vars)\.\w+|[A-Z_]+_KEY", persistence.encryption.kms_key):
+        raise InvalidInputError(
+            f"{where}: kms_key holds a variable's name, which would become the key. Write it as "
+            "${NAME}."
+        )
     return config
 
 
 def section(raw: Any, kind: type[T], where: str) -> T:
     """Checks part of a file against a `Section`. None stands for an empty one."""
-    from stateward._util.documents import convert
+    from stateward._util.conversion import convert
 
     return convert({} if raw is None else raw, kind, where)
 

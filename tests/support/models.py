@@ -9,7 +9,7 @@ import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from stateward._util.documents import convert
+from stateward._util.conversion import convert
 from stateward.agent.events import Event
 from stateward.agent.model import Completion
 from stateward.agent.runner import Agent

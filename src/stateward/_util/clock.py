@@ -45,7 +45,12 @@ def seconds(duration: Duration, what: str = "duration") -> float:
     elif isinstance(duration, int | float) and not isinstance(duration, bool):
         total = duration
     else:
-        total = _spelled(str(duration).strip().lower())
+        text = str(duration).strip()
+        if re.fullmatch(r"[\d.]+\s*M", text):
+            raise InvalidInputError(
+                f"{what}: {duration!r} could be minutes or months. Write one like 10m or 30d."
+            )
+        total = _spelled(text.lower())
     if not 0 <= total <= _MAX_SECONDS:
         raise InvalidInputError(
             f"{what}: {duration!r} is not a duration. Write one like 90s, 10m, 1h30m or 2d."
@@ -64,6 +69,13 @@ def _spelled(text: str) -> float:
     part = rf"({_NUMBER})\s*([a-z]+)[\s,]*"
     parts = re.findall(part, text)
     if not re.fullmatch(f"(?:{part})+", text) or any(unit not in _UNITS for _, unit in parts):
+        return -1
+    lengths = [_UNITS[unit] for _, unit in parts]
+    # In 1m15d or 1m30m, the first m cannot be minutes.
+    if any(
+        unit == "m" and max(lengths[at + 1 :], default=0) >= 60
+        for at, (_, unit) in enumerate(parts)
+    ):
         return -1
     return float(sum(float(number) * _UNITS[unit] for number, unit in parts))
 

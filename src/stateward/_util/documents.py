@@ -3,22 +3,48 @@
 import json
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, TextIO, TypeVar
+from collections.abc import Collection
+from typing import Any, TextIO
 
-import msgspec
 import webencodings
 
 from stateward.errors import InvalidInputError
-
-T = TypeVar("T")
 
 MAX_YAML_BYTES = 1_000_000
 _MAX_NESTING = 100
 _MAX_NODES = 200_000  # Aliases let a small file stand for a huge one.
 _NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?"
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# As shells, Windows and templates spell one. Text with a space may be a command's own.
+_OTHER_VARIABLE = r"(?=\S*\$[A-Z][A-Z0-9_]{2})\S+|\$env:\w+|%\w+%|\$\(.*\)|\{\{.*\}\}"
+_ISSUE_NUMBER = re.compile(r"[ \t]+#\d")
+_TEXT = "tag:yaml.org,2002:str"
+
+SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Unquoted(str):
+    """YAML whose meaning depends on the type that is wanted: `NO`, `2.10`, or nothing at all."""
+
+
+class Cut(str):
+    """Text such as `Fix #12`, of which YAML keeps only `Fix`."""
+
+    line: int
+
+
+def is_blank(value: Any) -> bool:
+    return isinstance(value, Unquoted) and not value
+
+
+def exact(number: str) -> float:
+    """Raises `ValueError` for a decimal that a float cannot give back."""
+    if repr(value := float(number)) == number:
+        return value
+    from decimal import Decimal
+
+    if len(number.lower().partition("e")[2]) > 9 or Decimal(number) != Decimal(repr(value)):
+        raise ValueError(f"{number[:60]} would be rounded to {value!r}. Quote it to keep it whole")
+    return value
 
 
 def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
@@ -48,7 +74,7 @@ def open_text(path: str | os.PathLike[str]) -> TextIO:
 
 
 def parse_json(data: bytes | str, where: str) -> Any:
-    """Refuses a repeated key, where other readers would silently keep one of the two."""
+    """Refuses a repeated key and a decimal that would be rounded, which lose data silently."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -60,33 +86,54 @@ def parse_json(data: bytes | str, where: str) -> Any:
 
     text = decode(data, where)
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=unique, parse_float=exact)
     except RecursionError:
         raise InvalidInputError(f"{where} is nested too deeply.") from None
-    except ValueError as error:
+    except json.JSONDecodeError as error:
         raise InvalidInputError(f"{where} is not valid JSON: {error}.") from error
+    except ValueError as error:
+        raise InvalidInputError(f"{where}: {error}.") from error
 
 
-def read_yaml(path: str | os.PathLike[str], *, expand: bool = False) -> Any:
-    return parse_yaml(read_bytes(path, MAX_YAML_BYTES), os.fspath(path), expand=expand)
+def read_yaml(path: str | os.PathLike[str], **options: Any) -> Any:
+    return parse_yaml(read_bytes(path, MAX_YAML_BYTES), os.fspath(path), **options)
 
 
-def parse_yaml(data: bytes | str, where: str, *, expand: bool = False) -> Any:
-    """With `expand`, `${NAME}` comes from the environment, and `$${` is `${`."""
-    return load_yaml(decode(data, where), where, expand=expand)[0]
+def parse_yaml(data: bytes | str, where: str, **options: Any) -> Any:
+    return load_yaml(decode(data, where), where, **options)[0]
 
 
-def load_yaml(text: str, where: str, *, expand: bool = False) -> tuple[Any, Any]:
-    """The value, by YAML 1.2, and its tree of nodes, which know their places in the text."""
+def load_yaml(
+    text: str, where: str, *, expand: bool = False, prose: Collection[str] = ()
+) -> tuple[Any, Any]:
+    """The value, by YAML 1.2, and its tree of nodes, which know their places in the text.
+
+    With `expand`, `${NAME}` comes from the environment, and `$${` is `${`. `prose` names the
+    top-level keys in which a variable is refused.
+    """
     from ruamel.yaml import YAML, composer, error
 
     loader = YAML(typ="safe", pure=True)
     loader.max_depth, loader.composer.warn_double_anchors = _MAX_NESTING, False
     try:
         root = loader.compose(text)
+        if not root or (root.id == "scalar" and not root.value):
+            return None, None
+        pairs = root.value if root.id == "mapping" else ()
+        prosaic = [v for k, v in pairs if k.id == "scalar" and setting_name(k.value) in prose]
+        keys: set[Any] = set()
         for node in _nodes(root):
-            _prepare(node, where, expand)
-        return root and loader.constructor.construct_document(root), root
+            if node.id == "mapping":
+                keys.update(_unique_keys(node))
+            elif node.id == "scalar":
+                # Joins an escaped pair of surrogates, as JSON writes an emoji, and refuses a half.
+                node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+                if node not in keys:
+                    _keep_spelling(node, text)
+                    if expand and re.search(r"\$|^[%{]", node.value):
+                        place = f"{where}, line {node.start_mark.line + 1},"
+                        node.value = _expand(node.value, place, node in prosaic)
+        return loader.constructor.construct_document(root), root
     except InvalidInputError:
         raise
     except (RecursionError, composer.MaxDepthExceededError):
@@ -101,7 +148,7 @@ def load_yaml(text: str, where: str, *, expand: bool = False) -> tuple[Any, Any]
 
 def _nodes(root: Any) -> list[Any]:
     """The limit counts a part each time that an alias names it, and long text as many values."""
-    budget, waiting, found = _MAX_NODES, [root] if root else [], set()
+    budget, waiting, found = _MAX_NODES, [root], set()
     while waiting:
         found.add(node := waiting.pop())
         if node.id == "scalar":
@@ -112,99 +159,69 @@ def _nodes(root: Any) -> list[Any]:
             waiting += parts
         if budget < 0:
             raise ValueError(f"it stands for more than {_MAX_NODES:,} values")
-    return sorted(found, key=lambda node: node.start_mark.index)
+    return sorted(found, key=lambda node: (node.start_mark.index, node.id == "scalar"))
 
 
-def _prepare(node: Any, where: str, expand: bool) -> None:
-    if node.id == "mapping":
-        seen = set()
-        for key in (key for key, _ in node.value if key.id == "scalar"):
-            if key.value in seen:
-                line = key.start_mark.line + 1
-                raise ValueError(f"the key {key.value!r} is repeated on line {line}")
-            seen.add(key.value)
-    elif node.id == "scalar":
-        # Joins an escaped pair of surrogates, as JSON writes an emoji, and refuses a half.
-        text = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
-        node.value = _expand(text, where) if expand else text
-        # A date stays text, and so does a number that JSON would not spell so, such as 0123.
-        if node.tag.endswith((":int", ":float", ":timestamp")) and not re.fullmatch(_NUMBER, text):
-            node.tag = "tag:yaml.org,2002:str"
+def _unique_keys(mapping: Any) -> list[Any]:
+    """A key is always text. The library's own check would quote the values, and any secret."""
+    found: dict[str, Any] = {}
+    for key, _ in mapping.value:
+        line = key.start_mark.line + 1
+        if key.id != "scalar":
+            raise ValueError(f"line {line} has brackets or braces where a key belongs. Quote it")
+        if key.value in found:
+            raise ValueError(f"the key {key.value!r} is repeated on line {line}")
+        if not key.tag.endswith(":merge"):
+            key.tag = _TEXT
+        found[key.value] = key
+    return list(found.values())
 
 
-def convert(raw: Any, kind: type[T], where: str) -> T:
-    """Checks parsed YAML against a type, in any letter case and with `-` for `_` in its keys."""
-    import msgspec.inspect
-
-    try:
-        return msgspec.convert(_tidy(raw, msgspec.inspect.type_info(kind)), kind, strict=False)
-    except (msgspec.ValidationError, InvalidInputError, UnicodeError) as error:
-        problem = str(error).replace("Object contains unknown field", "unknown key")
-        raise InvalidInputError(f"{where}: {problem.replace('`$.', '`')}") from error
-
-
-def _tidy(raw: Any, info: Any) -> Any:
-    kinds = msgspec.inspect
-    if isinstance(info, kinds.Metadata):
-        return _tidy(raw, info.type)
-    if isinstance(info, kinds.UnionType):
-        only = sum(not isinstance(option, kinds.NoneType) for option in info.types) == 1
-        for option in info.types:
-            if only or isinstance(raw, dict | list) or isinstance(option, kinds.LiteralType):
-                raw = _tidy(raw, option)
-    elif isinstance(info, kinds.LiteralType) and isinstance(raw, str):
-        return _choice(raw, info.values)
-    elif isinstance(info, kinds.BoolType) and isinstance(raw, str):
-        return _SWITCHES.get(raw.strip().lower(), raw)
-    elif isinstance(info, kinds.StrType) and type(raw) is int:
-        return str(raw)
-    elif isinstance(info, kinds.IntType | kinds.FloatType) and isinstance(raw, str):
-        with suppress(ValueError):  # Where a number is wanted, 1_000, 010 and .5 are plain.
-            return int(raw) if isinstance(info, kinds.IntType) else float(raw)
-    elif isinstance(info, kinds.ListType) and isinstance(raw, list | str):
-        return [_tidy(item, info.item_type) for item in ([raw] if isinstance(raw, str) else raw)]
-    elif isinstance(info, kinds.DictType) and isinstance(raw, dict):
-        return {key: _tidy(value, info.value_type) for key, value in raw.items()}
-    elif isinstance(info, kinds.StructType) and isinstance(raw, dict):
-        return _tidy_section(raw, {field.encode_name: field.type for field in info.fields})
-    return raw
+def _keep_spelling(node: Any, document: str) -> None:
+    """Leaves as text whatever would not be printed again as it was typed."""
+    text, kind = node.value, node.tag.rpartition(":")[2]
+    if node.style or kind not in ("str", "int", "float", "null", "timestamp", "value", "merge"):
+        return
+    if kind == "str" and "$" not in text and _ISSUE_NUMBER.match(document, node.end_mark.index):
+        node.value = Cut(text)
+        node.value.line = node.start_mark.line + 1
+    elif re.fullmatch(_NUMBER, text) and kind != "str":
+        if json.dumps(json.loads(text)) == text:
+            return
+        node.value = Unquoted(text)
+    elif not text or text.lower() in SWITCHES:
+        node.value = Unquoted(text)
+    elif kind == "null":
+        return
+    node.tag = _TEXT
 
 
-def _choice(raw: str, choices: Sequence[Any]) -> str | bool:
-    spelled = raw.strip().lower()
-    for each in (spelled, spelled.replace("-", "_")):
-        if each in (*choices, *_SWITCHES):  # The setting may also be a switch.
-            return each if each in choices else _SWITCHES[each]
-    raise InvalidInputError(f"{raw[:100]!r} is not one of {', '.join(map(str, choices))}")
+def _expand(text: str, where: str, prose: bool) -> str:
+    """Prose goes to a model or into a comment, so it takes nothing from the environment."""
+
+    def value(match: re.Match[str]) -> str:
+        name = match[1]
+        if match[0] == "$${" or (prose and match[0] == "${"):
+            return "${"
+        if not name:
+            problem = (
+                "${{ }}, which only a workflow file" if match[0] == "${{" else "a ${ that nothing"
+            )
+            problem += " can fill in." + " Write ${NAME} for a variable." * (not prose)
+        elif prose:
+            problem = (
+                f"${{{name}}}, but variables are not filled in there. Pass values with --input."
+            )
+        elif not os.environ.get(name):
+            problem = f"${{{name}}}, which is not set or is empty."
+        else:
+            return os.environ[name]
+        raise InvalidInputError(f"{where} uses {problem} For the text itself, begin with $${{.")
+
+    if not prose and re.fullmatch(_OTHER_VARIABLE, text):
+        raise InvalidInputError(f"{where} seems to name a variable. Write it as ${{NAME}}.")
+    return re.sub(r"\$\$\{|\$\{(\w+)\}|\$\{\{?", value, text)
 
 
 def setting_name(key: Any) -> str:
     return str(key).strip().lower().replace("-", "_")
-
-
-def _tidy_section(raw: dict[Any, Any], fields: dict[str, Any]) -> dict[Any, Any]:
-    """A key with nothing after it counts as absent, unless null is a value that it can have."""
-    tidy = {}
-    for key, value in raw.items():
-        name = setting_name(key)
-        if name not in fields:
-            tidy[key] = value
-        elif name in tidy:
-            raise InvalidInputError(f"the key {name!r} appears twice")
-        elif value is not None or isinstance(fields[name], msgspec.inspect.AnyType):
-            try:
-                tidy[name] = _tidy(value, fields[name])
-            except InvalidInputError as error:
-                raise InvalidInputError(f"{name}: {error}") from None
-    return tidy
-
-
-def _expand(text: str, where: str) -> str:
-    def value(match: re.Match[str]) -> str:
-        if not match[1]:
-            return "${"
-        if not (found := os.environ.get(match[1])):
-            raise InvalidInputError(f"{where} uses ${{{match[1]}}}, which is not set or is empty.")
-        return found
-
-    return re.sub(r"\$\$\{|\$\{(\w+)\}", value, text)

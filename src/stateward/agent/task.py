@@ -9,10 +9,12 @@ from msgspec import Meta, field
 from msgspec.structs import replace
 
 from stateward._util.clock import seconds
-from stateward._util.documents import convert, read_yaml
+from stateward._util.conversion import convert
+from stateward._util.documents import read_yaml
 from stateward.agent.guard import Allowlist
 from stateward.config import Section
 from stateward.errors import InvalidInputError
+from stateward.github import events
 
 FOLDER = ".github/stateward"
 TEMPLATES = Path(__file__).parent / "templates"
@@ -43,7 +45,7 @@ class Memory(Section, frozen=True):
 
 class Shell(Section, frozen=True):
     allow: list[str] = field(default_factory=list)
-    sandbox: Literal["auto", "required", "off"] | bool = "auto"  # YAML reads `off` as false.
+    sandbox: Literal["auto", "required", "off"] | bool = "auto"
     readable: list[str] = field(default_factory=list)
     timeout: float | str = 120
 
@@ -90,7 +92,7 @@ class Task(Section, frozen=True):
 def load_task(named: str) -> Task:
     """`named` is a file, the name of one in .github/stateward, or that of a built-in task."""
     path = find_task(named)
-    task = convert(read_yaml(path, expand=True), Task, str(path))
+    task = convert(read_yaml(path, expand=True, prose=("instructions", "reply")), Task, str(path))
     task = replace(
         task,
         name=task.name or path.stem,
@@ -121,8 +123,10 @@ def _problem(task: Task) -> str | None:
         return f"{task.name!r} cannot name a task. Set `name` to letters, digits, - and _."
     if task.write_prefix.startswith(OWN_KEYS):
         return f"keys under {OWN_KEYS!r} are Stateward's own. Set `memory.write` to another prefix."
-    if odd := [name for name in task.events if not re.fullmatch(r"\s*\w+(\.[^\s,]+)?\s*", name)]:
-        return f"{odd[0]!r} is not an event. Write a list, such as `[push, issues.opened]`."
+    if odd := next(filter(None, map(events.problem, task.events)), None):
+        return odd
+    if starred := [p for p in (task.write_prefix, *task.read_prefixes) if p.endswith("*")]:
+        return f"`memory` takes the beginnings of keys, so leave the * out of {starred[0]!r}."
     if task.kind == "triage" and not task.labels:
         return "triage needs `labels`, such as `labels: {bug: [bug, defect]}`."
     Allowlist(task.shell.allow)

@@ -21,6 +21,23 @@ store_option = click.option(
 )
 
 
+def not_empty(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
+    """An unset variable, as in `--namespace "$TEAM"`, must not pass for the default."""
+    if value is not None and not value.strip():
+        raise click.BadParameter("it is empty. Give it a value, or leave it out.")
+    return value
+
+
+def _one_each(context: click.Context, option: click.Parameter, values: Any) -> Any:
+    if any("," in value for value in values):
+        raise click.BadParameter("it has a comma. Repeat the option for each value.")
+    return values
+
+
+def tag_option(help: str) -> Callable[[Command], Command]:
+    return click.option("--tag", "tags", multiple=True, callback=_one_each, help=help)
+
+
 def named_store(store: str | None) -> str | None:
     """`--store`, after the command's name or before it.
 
@@ -34,8 +51,15 @@ def with_engine(command: Command, proposals: str | None = None) -> Command:
     """Adds `--store`, `--config` and `--namespace`, and passes the open engine first."""
 
     @store_option
-    @click.option("--config", metavar="FILE", help="Default: .github/stateward.yml.")
-    @click.option("--namespace", metavar="NAME", help="A separate state in the same store.")
+    @click.option(
+        "--config", metavar="FILE", callback=not_empty, help="Default: .github/stateward.yml."
+    )
+    @click.option(
+        "--namespace",
+        metavar="NAME",
+        callback=not_empty,
+        help="A separate state in the same store.",
+    )
     @wraps(command)
     def opened(store: str | None, config: str | None, namespace: str | None, **options: Any) -> Any:
         from stateward.engine import Engine

@@ -1,6 +1,6 @@
 """The `policy` section of the config: rules by key pattern and tag. The first match decides."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
@@ -12,6 +12,7 @@ from stateward._util.extras import needs
 from stateward.config import Section, section
 from stateward.errors import InvalidInputError, StateAccessDeniedError
 from stateward.log.records import Fact
+from stateward.memory import patterns
 from stateward.memory.types import AgentContext, Consistency
 from stateward.values import pack
 
@@ -121,6 +122,8 @@ def parse(raw: Any) -> Policy:
     """Checks the policy, and folds each template into the rules that name it."""
     if raw is None:
         return Policy()
+    from stateward._util.conversion import as_data
+
     policy = section(raw, Policy, "policy")
     seconds(policy.max_staleness, "policy: max_staleness")
     templates = policy.templates or {}
@@ -143,17 +146,48 @@ def parse(raw: Any) -> Policy:
         if "name" not in own:
             covered = [*(rule.keys or ()), *(f"tag {tag}" for tag in rule.tags or ())]
             rule = msgspec.structs.replace(rule, name=", ".join(covered))
-        _check(rule, f"policy: rule {number}")
+        where = f"policy: rule {number}"
+        rule = msgspec.structs.replace(
+            rule,
+            default=as_data(rule.default, f"{where}, default"),
+            schema=as_data(rule.schema, f"{where}, schema", versions=False),
+        )
+        _check(rule, where)
         rules.append(rule)
+    _check_order(rules)
     return msgspec.structs.replace(policy, rules=rules)
 
 
 def _spelled_out(rule: Rule, written: dict[str, Any], what: str) -> set[str]:
-    names = {key.strip().lower().replace("-", "_") for key in written}
-    for name in names & {"readers", "writers"}:
-        if getattr(rule, name) is None:  # It could mean everyone, or nobody.
-            raise InvalidInputError(f"policy: {what} has empty `{name}`. Write [] or '*'.")
-    return names
+    from stateward._util.documents import is_blank, setting_name
+
+    values = {setting_name(key): value for key, value in written.items()}
+    for name, value in values.items():
+        # No readers could mean everyone or nobody, and no tier the template's or the default.
+        if is_blank(value) or (value is None and name in ("readers", "writers", "tier", "scope")):
+            advice = "Write [] or '*'" if name in ("readers", "writers") else "Give it a value"
+            raise InvalidInputError(f"policy: {what} has empty `{name}`. {advice}.")
+    return set(values)
+
+
+def _check_order(rules: Sequence[Rule]) -> None:
+    """Refuses a guard that never applies, because an earlier rule without it takes every key."""
+    taken: dict[str, int] = {}
+    for number, rule in enumerate(rules, 1):
+        for pattern in rule.keys or ["*"]:
+            first = min(taken.get(wider, number) for wider in patterns.covering(pattern))
+            if lost := _guards(rule) - _guards(rules[first - 1]):
+                raise InvalidInputError(
+                    f"policy: the `{min(lost)}` of rule {number} would never apply to {pattern!r}, "
+                    f"because rule {first} matches first. Move the narrower rule up."
+                )
+        for pattern in (rule.keys or ()) if rule.tags is None else ():
+            taken.setdefault(pattern, number)
+
+
+def _guards(rule: Rule) -> set[str]:
+    names = ("readers", "writers", "scope", "schema", "ttl")
+    return {name for name in names if getattr(rule, name) != getattr(DEFAULT, name)}
 
 
 def _check(rule: Rule, where: str) -> None:
@@ -162,11 +196,20 @@ def _check(rule: Rule, where: str) -> None:
 
     if not rule.keys and not rule.tags:
         raise refuse('needs `keys` or `tags`. For every key, write keys: "*"')
+    if [] in (rule.keys, rule.tags):
+        raise refuse("has an empty list of `keys` or `tags`, so it matches nothing")
+    for name in ("keys", "readers", "writers", "priority"):
+        for pattern in getattr(rule, name) or ():
+            if problem := patterns.problem(pattern):
+                raise refuse(f"has {pattern[:100]!r} under `{name}`, which {problem}")
+    if any("*" in tag or not tag.strip() for tag in rule.tags or ()):
+        raise refuse("has a tag that is empty or has a *. Tags are not patterns: list each")
     seconds(rule.strong_window, f"{where}, strong_window")
     if rule.ttl is not None:
         seconds(rule.ttl, f"{where}, ttl")
     if rule.rate:
-        seconds(rule.rate.per, f"{where}, rate.per")
+        if not seconds(rule.rate.per, f"{where}, rate.per"):
+            raise refuse("needs a `rate.per` above 0")
         seconds(rule.rate.block, f"{where}, rate.block")
     if rule.tier == "critical" and rule.consistency == "eventual":
         raise refuse("is critical, so it cannot be read eventually")
@@ -184,6 +227,23 @@ def _check(rule: Rule, where: str) -> None:
             validator.check_schema(rule.schema)
         except jsonschema.SchemaError as error:
             raise refuse(f"has an invalid schema: {error.message}") from error
+        if typo := next(_misspelt(rule.schema, validator.VALIDATORS), None):
+            raise refuse(f"has `{typo[0]}` in its schema, which checks nothing. Write `{typo[1]}`")
+
+
+def _misspelt(schema: Any, known: Collection[str]) -> Iterator[tuple[str, str]]:
+    """JSON Schema passes over a keyword that it does not know."""
+    from difflib import get_close_matches
+
+    from referencing.jsonschema import DRAFT202012
+
+    spellings = {name.lower(): name for name in (*known, "minContains", "maxContains")}
+    for key in schema if isinstance(schema, dict) else ():
+        if key not in spellings.values():
+            for close in get_close_matches(key.lower(), spellings, 1, 0.85):
+                yield key, spellings[close]
+    for part in DRAFT202012.subresources_of(schema):
+        yield from _misspelt(part, known)
 
 
 def _validator(schema: dict[str, Any]) -> Any:

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import msgspec
 
 from stateward._util.clock import seconds
-from stateward._util.documents import convert, read_yaml
+from stateward._util.conversion import as_data, convert
+from stateward._util.documents import read_yaml
 from stateward.config import Section
 from stateward.errors import InvalidInputError
 from stateward.stores.git.remote import BAD_BRANCH
@@ -108,7 +109,12 @@ class Plan(Section, frozen=True):
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Plan":
-        return parse(read_yaml(path), os.fspath(path))
+        plan, replace = parse(read_yaml(path), os.fspath(path)), msgspec.structs.replace
+        targets = {
+            name: replace(target, state=as_data(target.state, f"{path}, the state of {name}"))
+            for name, target in plan.targets.items()
+        }
+        return replace(plan, targets=targets, state=as_data(plan.state, f"{path}, state"))
 
     def checked(self) -> "Plan":
         """The plan in the form in which it is stored. Raises if it cannot be carried out."""

@@ -104,6 +104,10 @@ def load(config: Config) -> Settings:
     for pattern in map(_pattern, settings.targets):
         if not re.search(r"[*?[]", pattern):
             check_repository(pattern)
+        elif not re.fullmatch(r"(\*|[\w.*?\[\]!-]+/)[\w.*?\[\]!-]*(?<!\.git)", pattern):
+            raise InvalidInputError(
+                f"sync.targets: {pattern!r} matches no repository. Write it like OWNER/service-*."
+            )
     for peer in (*settings.targets, settings.orchestrator):
         if isinstance(peer, Peer) and peer.id and not peer.id.isdecimal():
             raise InvalidInputError(

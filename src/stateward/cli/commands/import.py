@@ -34,9 +34,9 @@ def command(
 ) -> None:
     """Import gh-aw's repo-memory, cache-memory or a ledger, or a file such as history.json.
 
-    Each file becomes a fact under its relative path: JSON parsed, other text as it is. All are
-    saved or none. A file that is as it was at its last import is passed over, also if its fact has
-    changed since.
+    Each file becomes a fact under its relative path: JSON parsed, other text with LF line ends.
+    All are saved or none. A file that is as it was at its last import is passed over, also if its
+    fact has changed since.
 
     \b
     Example:

@@ -4,7 +4,7 @@ import click
 import msgspec
 
 from stateward._util.wording import count
-from stateward.cli.options import as_json, with_caller, with_engine
+from stateward.cli.options import as_json, tag_option, with_caller, with_engine
 from stateward.cli.output import show, show_json
 from stateward.errors import StateAccessDeniedError
 from stateward.memory import policy
@@ -27,7 +27,7 @@ def command() -> None:
 
 @command.command()
 @click.argument("key", required=False)
-@click.option("--tag", "tags", multiple=True, help="A tag that the fact would have.")
+@tag_option("A tag that the fact would have.")
 @as_json
 @with_engine
 @with_caller

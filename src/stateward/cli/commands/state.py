@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from stateward._util.clock import iso
 from stateward._util.wording import count
-from stateward.cli.options import as_json, with_caller, with_engine
+from stateward.cli.options import as_json, not_empty, tag_option, with_caller, with_engine
 from stateward.cli.output import progress, say, say_written, show, show_json, show_table
 from stateward.errors import InvalidInputError, StateNotFoundError
 from stateward.memory.types import AgentContext, Finding, ReadPolicy
@@ -39,8 +39,10 @@ def command() -> None:
 @click.argument("file", default="-")
 @click.option("--source", required=True, metavar="ID", help="What the fact rests on.")
 @generation_option
-@click.option("--ttl", metavar="DURATION", help="How long it holds, as in 1h or 30d.")
-@click.option("--tag", "tags", multiple=True, help="May be repeated.")
+@click.option(
+    "--ttl", metavar="DURATION", callback=not_empty, help="How long it holds, as in 1h or 30d."
+)
+@tag_option("May be repeated.")
 @click.option("--derived-from", multiple=True, metavar="KEY", help="May be repeated.")
 @as_json
 @with_engine
@@ -70,7 +72,9 @@ def save(engine: "Engine", key: str, file: str, as_json: bool, **options: Any) -
 
 @command.command()
 @click.argument("key")
-@click.option("--at", metavar="POSITION|TIME", help="The version that was current then.")
+@click.option(
+    "--at", metavar="POSITION|TIME", callback=not_empty, help="The version that was current then."
+)
 @click.option("--allow-stale", is_flag=True, help="In an outage, take the last known value.")
 @click.option("--json", "as_json", is_flag=True, help="Print the key and metadata too.")
 @with_engine

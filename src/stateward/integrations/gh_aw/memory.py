@@ -3,10 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stateward._util.documents import parse_json, read_bytes
+import webencodings
+
+from stateward._util.documents import decode, parse_json, read_bytes
 from stateward.errors import InvalidInputError
 from stateward.integrations.gh_aw import ledger
 from stateward.values import MAX_VALUE_BYTES, dumps
@@ -15,7 +18,7 @@ MAX_BYTES = 200_000_000
 MAX_FILES = 100_000
 
 _SHARD = re.compile(r"(?:^|/)ledger/shards/[^/]+\.jsonl$")
-_LEDGER_RECORD = re.compile(rb'"id": ?"ldg-')
+_LEDGER_RECORD = re.compile(r'"id": ?"ldg-')
 
 
 def read(path: Path, row_key: str, warn: Callable[[str], None]) -> dict[str, Any]:
@@ -30,18 +33,19 @@ def read(path: Path, row_key: str, warn: Callable[[str], None]) -> dict[str, Any
                 f"{path} is over the limit of {MAX_BYTES:,} bytes or {MAX_FILES:,} files."
             )
         if _SHARD.search(file.absolute().as_posix()) or (
-            file.suffix == ".jsonl" and _LEDGER_RECORD.search(data.partition(b"\n")[0])
+            file.suffix.lower() == ".jsonl" and _LEDGER_RECORD.search(_first_line(data))
         ):
             place = key.rpartition("ledger/shards/")[0]
             ledgers.setdefault(place, {})[str(file)] = data
             continue
         try:
-            facts[key] = _json(data, str(file)) if file.suffix.lower() == ".json" else _text(data)
+            is_json = file.suffix.lower() == ".json"
+            facts[key] = _json(data, str(file)) if is_json else _text(data, file, warn)
         except InvalidInputError as error:
             if not folder:
                 raise
             warn(f"{error} It is kept as it is, unparsed.")
-            facts[key] = _text(data)
+            facts[key] = _text(data, file, warn)
     for place, shards in ledgers.items():
         for key, value in ledger.replay(shards, row_key).items():
             if place + key in facts:
@@ -64,6 +68,10 @@ def _files(folder: Path, warn: Callable[[str], None]) -> Iterator[Path]:
                 yield path
 
 
+def _first_line(data: bytes) -> str:
+    return webencodings.decode(data, "utf-8")[0].lstrip().partition("\n")[0]
+
+
 def _json(data: bytes, where: str) -> Any:
     value = parse_json(data, where)
     try:
@@ -73,8 +81,10 @@ def _json(data: bytes, where: str) -> Any:
     return value
 
 
-def _text(data: bytes) -> str | bytes:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data
+def _text(data: bytes, file: Path, warn: Callable[[str], None]) -> str | bytes:
+    with suppress(InvalidInputError):
+        # A binary file can begin like UTF-16 by chance.
+        if "\0" not in (text := decode(data, "")) or text.encode() == data:
+            return text.replace("\r\n", "\n")
+    warn(f"{file} is not text in UTF-8 or UTF-16, so it is kept as bytes.")
+    return data
