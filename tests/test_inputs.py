@@ -228,3 +228,10 @@ def test_a_decimal_is_not_rounded(number):
 def test_a_flag_that_would_be_misread_saves_nothing(flag):
     cli("state", "save", "k", "--source", "s", *flag, input="1", status=2)
     cli("state", "load", "k", status=3)
+
+
+def test_a_skip_that_names_no_proposed_key_applies_nothing():
+    with stateward.open(proposals="proposals.jsonl") as state:
+        state.memory.put("a", 1, source="s")
+    assert "'a,b'" in cli("apply", "proposals.jsonl", "--skip", "a,b", status=2).stderr
+    cli("state", "load", "a", status=3)

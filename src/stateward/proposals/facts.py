@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stateward.errors import StateAccessDeniedError, StateNotFoundError
+from stateward.errors import InvalidInputError, StateAccessDeniedError, StateNotFoundError
 from stateward.log.records import Event, Fact, Pin, Record, Source, Withdrawal
 from stateward.memory.client import source_change
 from stateward.memory.gate import Gate
@@ -34,6 +34,9 @@ def decide(
     everything, items = items, fresh(items, gate.index.applied)
     if not items:
         return []
+    keys = {getattr(item.record.payload, "key", None) for item in everything}
+    if unknown := set(choices.skip) - keys:
+        raise InvalidInputError(f"--skip names {min(unknown)!r}, but no write to it is proposed.")
     batch, records = Batch(gate), list[Record[Any]]()
     landed = _landed_meanwhile(gate, everything)
     numbers: dict[Pin, int] = {}
