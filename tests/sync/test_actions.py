@@ -241,6 +241,14 @@ def test_a_failing_command_says_why_and_a_generator_is_committed(sha):
     assert log()[0] == "Bump" and Path("work/lock").read_text() == "2\n"
 
 
+@pytest.mark.parametrize(("first", "verdict"), [("touch", "applied"), ("ls", "failed")])
+def test_the_probe_says_whether_a_failed_command_took_effect(sha, tmp_path, first, verdict):
+    mark = str(tmp_path / "deployed")
+    go = {"run": ["sh", "-c", f'{first} "$0"; exit 3', mark], "probe": ["test", "-e", mark]}
+    outcome = Task(sha, {"go": go}, command="go", compensation="none").do()
+    assert outcome.verdict == verdict and "exited with 3" in outcome.detail
+
+
 @pytest.mark.parametrize("script", ["kill -9 $$", "sh -c 'kill -9 $$'; exit $?", "sleep 200"])
 def test_a_command_that_was_stopped_has_not_failed(script):
     command = settings.Command(["sh", "-c", script], timeout=0.1 if "sleep" in script else 200)

@@ -141,7 +141,8 @@ def load_yaml(
     except error.MarkedYAMLError as failure:
         # The library's own message quotes the line, which may hold a secret.
         line = failure.problem_mark.line + 1 if failure.problem_mark else "?"
-        raise InvalidInputError(f"{where}, line {line}: {failure.problem}.") from None
+        hint = " The file has a no-break space, which YAML takes for a letter." * ("\xa0" in text)
+        raise InvalidInputError(f"{where}, line {line}: {failure.problem}.{hint}") from None
     except (error.YAMLError, ValueError, TypeError, LookupError, AssertionError) as failure:
         raise InvalidInputError(f"{where} is not valid YAML: {failure}.") from failure
 

@@ -287,7 +287,14 @@ class RepositoryActions:
                         return moved
                 except GitError as error:
                     raise EffectNotDoneError(str(error)) from error
-                output = self._run(git, part, name, undoing, key)
+                try:
+                    output = self._run(git, part, name, undoing, key)
+                except Refusal as refusal:
+                    # A command can fail after it has taken effect, and must then be undone too.
+                    if command and command.probe and (done := probe(key)):
+                        detail = f"Done, says the probe. {refusal}"
+                        return Outcome(success, storable(detail), done.result)
+                    raise
             return Outcome(success, f"Ran {name}.", {"output": output})
 
         def probe(key: str) -> Outcome | None:

@@ -24,7 +24,7 @@ message_option = click.option(
 
 @click.group()
 def command() -> None:
-    """Change several repositories: everywhere, or else nowhere.
+    """Change several repositories, and undo the changes if one fails.
 
     \b
     Example:
