@@ -1,7 +1,9 @@
 """Time, behind one small class so that tests can set it, and the ways people write it."""
 
+import os
 import re
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from stateward.errors import InvalidInputError
@@ -36,6 +38,18 @@ class Clock:
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
+
+    def soon(self, ready: Callable[[], object], patience: float, first: float = 0.005) -> bool:
+        """Whether `ready` comes true within `patience` seconds. Waits grow to 16 times `first`."""
+        deadline, attempt = self.monotonic() + patience, 0
+        while not (done := ready()) and self.monotonic() < deadline:
+            self.sleep(jitter(attempt := attempt + 1, first, 16 * first))
+        return bool(done)
+
+
+def jitter(attempt: int, first: float, most: float) -> float:
+    """A random wait that doubles with each attempt, so that racing writers drift apart."""
+    return min(most, first * 2.0 ** min(attempt, 20)) * (0.25 + os.urandom(1)[0] / 340)
 
 
 def seconds(duration: Duration, what: str = "duration") -> float:

@@ -4,10 +4,10 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
+from stateward._util.clock import Clock
 from stateward._util.documents import read_bytes
 from stateward._util.wording import count
 from stateward.action.job import WorkflowJob
@@ -50,12 +50,10 @@ def main(job: WorkflowJob) -> int:
             stderr=output,
             start_new_session=True,
         )
-    limit = time.monotonic() + _START_WAIT
-    while "Serving MCP" not in (said := log.read_text(errors="replace")):
-        if server.poll() is not None or time.monotonic() > limit:
-            server.kill()
-            raise StatewardError(f"The MCP server did not start. {log.read_text(errors='replace')}")
-        time.sleep(0.05)
+    Clock().soon(lambda: server.poll() is not None or b"Serving" in log.read_bytes(), _START_WAIT)
+    if "Serving MCP" not in (said := log.read_text(errors="replace")):
+        server.kill()
+        raise StatewardError(f"The MCP server did not start. {said}")
     (job.folder / "gh-aw.pid").write_text(str(server.pid))
     say(said.strip())
     return 0

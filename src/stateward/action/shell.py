@@ -10,11 +10,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from stateward._util.clock import Clock
 from stateward._util.process import Group
 from stateward.errors import InvalidInputError
 
@@ -45,7 +45,5 @@ def run(command: str, environment: Mapping[str, str], folder: Path) -> int:
         signal.signal(number, forward)
     status = child.status() or 0
     # bash can die of the signal while what it started is still saving.
-    limit = time.monotonic() + _GRACE
-    while received and time.monotonic() < limit and child.send(0):
-        time.sleep(0.02)
+    Clock().soon(lambda: not (received and child.send(0)), _GRACE)
     return status

@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 from msgspec import Struct
 
 from stateward._observe import telemetry
-from stateward._util.clock import Clock, seconds
+from stateward._util.clock import Clock, jitter, seconds
 from stateward._util.extras import needs
 from stateward._util.redact import summary
 from stateward._util.wording import count
 from stateward.agent.task import Task
 from stateward.agent.text import as_json, clean, cleaned
 from stateward.errors import InvalidInputError, StateServiceUnavailableError
-from stateward.log.backend import jitter
 from stateward.runs.transcript import Message
 
 if TYPE_CHECKING:

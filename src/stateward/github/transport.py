@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from stateward._util.clock import Clock
+from stateward._util.clock import Clock, jitter
 from stateward._util.connections import http_client
 from stateward.errors import (
     InvalidInputError,
@@ -105,7 +105,7 @@ class Transport:
         while True:
             attempt += 1
             last = attempt == _ATTEMPTS
-            wait = 0.25 * 2**attempt
+            wait = jitter(attempt, 0.5, 8)
             try:
                 response = self._once(request, max_bytes)
             except httpx.RequestError as error:

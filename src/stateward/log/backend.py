@@ -8,6 +8,7 @@ from hashlib import sha256
 from typing import TypeVar
 
 from stateward._util.clock import Clock
+from stateward._util.clock import jitter as jitter
 from stateward.errors import (
     StateConflictError,
     StateConsistencyError,
@@ -29,11 +30,6 @@ def stream_name(folder: str, name: str, *, readable: bool = True) -> str:
     """A legal and distinct name for any text, also where letter case is ignored."""
     slug = re.sub("[^a-z0-9]+", "-", name.lower())[:24].strip("-") if readable else ""
     return f"{folder}/{slug}{'-' if slug else ''}{sha256(name.encode()).hexdigest()[:20]}"
-
-
-def jitter(attempt: int, first: float, most: float) -> float:
-    """A random wait that doubles with each attempt, so that racing writers drift apart."""
-    return min(most, first * 2.0 ** min(attempt, 20)) * (0.25 + os.urandom(1)[0] / 340)
 
 
 class Backend:

@@ -6,7 +6,6 @@ a session's entries up to some number records that, which is how applying twice 
 
 import os
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
@@ -99,13 +98,10 @@ class Journal:
             return
         request = os.path.join(folder, os.urandom(8).hex())
         open(request, "x").close()
-        deadline = time.monotonic() + _UPLOAD_WAIT
-        while os.path.exists(request):
-            if time.monotonic() > deadline:
-                raise StateServiceUnavailableError(
-                    "A critical step is only on this runner: the action could not upload it."
-                )
-            time.sleep(0.02)
+        if not Clock().soon(lambda: not os.path.exists(request), _UPLOAD_WAIT):
+            raise StateServiceUnavailableError(
+                "A critical step is only on this runner: the action could not upload it."
+            )
 
     def _seal(self, line: _Line) -> None:
         if not self._wrapped:

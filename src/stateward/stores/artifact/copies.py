@@ -302,15 +302,16 @@ class Copies:
             with suppress(StateConflictError):
                 self._upload(name, {"README": b"Tells Stateward that this run holds state.\n"})
                 return
-        for attempt in range(6):  # other jobs of this run are uploading both
-            self._clock.sleep(0.1 * 2**attempt)
+
+        def marked() -> bool:  # by one of the other jobs of this run, which are uploading both
             listed = self.this_run().artifacts
-            if any(name in listed and listed[name] != run.artifacts.get(name) for name in names):
-                return
-        raise StateServiceUnavailableError(
-            f"Cannot mark this run as holding state: another upload has begun on {names[0]}. "
-            "If this lasts, re-run all jobs."
-        )
+            return any(name in listed and listed[name] != run.artifacts.get(name) for name in names)
+
+        if not self._clock.soon(marked, 6, 0.1):
+            raise StateServiceUnavailableError(
+                f"Cannot mark this run as holding state: another upload has begun on {names[0]}. "
+                "If this lasts, re-run all jobs."
+            )
 
     def _prune(self, run: WorkflowRun, writer: str, kept: set[str]) -> None:
         pattern = self.scope.pattern(self.scope.run)

@@ -60,11 +60,7 @@ class Issue:
                 f"This token may not label issues. Put the number of {opened['html_url']} in the "
                 "store's URL: github-issues://OWNER/REPO/NUMBER."
             )
-        for attempt in range(6):
-            if self.find():
-                break
-            self.client.clock.sleep(0.1 * 2**attempt)
-        else:
+        if not self.client.clock.soon(self.find, 6, 0.1):
             raise StateServiceUnavailableError(f"{opened['html_url']} is not listed yet.")
         if opened["number"] != self.number:
             spare = {"state": "closed", "body": f"The state is in #{self.number}."}

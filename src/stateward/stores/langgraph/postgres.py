@@ -1,7 +1,6 @@
 """LangGraph's `PostgresSaver`, on one connection that is replaced after any failure."""
 
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +8,7 @@ import psycopg
 from langgraph.checkpoint.postgres import PostgresSaver
 from psycopg.rows import dict_row
 
+from stateward._util.clock import Clock
 from stateward.errors import StateServiceUnavailableError
 from stateward.stores.address import Address
 from stateward.stores.langgraph.streams import SERIALIZER, Saver
@@ -37,11 +37,9 @@ class PostgresCheckpointer:
             if not self._is_set_up(db):
                 # `setup` builds indexes concurrently, and would wait for a statement that waits
                 # for this lock. So the lock is polled.
-                deadline = time.monotonic() + self._address.timeout
-                while not _ask(db, f"pg_try_advisory_lock({_SETUP_LOCK})"):
-                    if time.monotonic() > deadline:
-                        raise psycopg.OperationalError("another client is creating the tables")
-                    time.sleep(0.05)
+                lock = f"pg_try_advisory_lock({_SETUP_LOCK})"
+                if not Clock().soon(lambda: _ask(db, lock), self._address.timeout):
+                    raise psycopg.OperationalError("another client is creating the tables")
                 saver.setup()
                 _ask(db, f"pg_advisory_unlock({_SETUP_LOCK})")
             yield saver
