@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stateward._observe import telemetry
 from stateward._util import redact as redactor
 from stateward._util.redact import Secret, fill, find, mask, redact, split, variables
+from stateward.github import runtime
 
 COMMIT = "9fceb02d0ae598e95dc970b74767f19372d61af8"
 AWKWARD = 'tr0ub4dor &/"3+é'
@@ -162,3 +164,12 @@ def test_the_pieces_join_to_the_text_and_no_plain_one_has_a_secret(words):
     pieces = split("".join(words))
     assert "".join(p if isinstance(p, str) else p.text for p in pieces) == "".join(words)
     assert not any("abcd1234" in p or "1234wxyz" in p for p in pieces if isinstance(p, str))
+
+
+def test_logs_and_annotations_hold_no_secret(monkeypatch, caplog, capsys):
+    monkeypatch.setenv("GH_PAT", "plain-words-only")
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    telemetry.logger("runs").warning("failed: %s", OSError("plain-words-only"))
+    runtime.warn("saw plain-words-only")
+    assert caplog.messages == ["failed: ***"]
+    assert capsys.readouterr().err == "::warning::saw ***\n"

@@ -24,7 +24,17 @@ def logger(area: str) -> "logging.Logger":
     """`logging` is imported on first use, as most commands have nothing to say."""
     import logging
 
-    return logging.getLogger(f"stateward.{area}")
+    found = logging.getLogger(f"stateward.{area}")
+    found.addFilter(_without_secrets)
+    return found
+
+
+def _without_secrets(record: "logging.LogRecord") -> bool:
+    from stateward._util.redact import redact
+
+    if (safe := redact(message := record.getMessage())) != message:
+        record.msg, record.args = safe, ()
+    return True
 
 
 def configure(section: Any, *, sealed: bool) -> None:

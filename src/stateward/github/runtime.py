@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any, Literal
 
+from stateward._util import redact
 from stateward.errors import InvalidInputError, StateAccessDeniedError
 
 _MAX_SUMMARY_BYTES = 1024 * 1024
@@ -40,7 +41,7 @@ def set_output(name: str, value: str | bool | int) -> None:
 def add_summary(markdown: str) -> None:
     """Appends to the step summary, within the size past which GitHub drops all of it."""
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
-        data = markdown.encode(errors="replace") + b"\n"
+        data = redact.redact(markdown).encode(errors="replace") + b"\n"
         with open(path, "ab") as file:
             room = _MAX_SUMMARY_BYTES - len(_CUT_SHORT) - file.tell()
             if len(data) <= room:
@@ -64,7 +65,8 @@ def cell(text: str) -> str:
 
 
 def mask(secret: str) -> None:
-    """Has the runner hide `secret` in the rest of the job's log."""
+    """Has the runner hide `secret` in the rest of the job's log, and keeps it out of stores."""
+    redact.mask(secret)
     if secret.strip():
         _command("add-mask", secret)
 
@@ -74,7 +76,7 @@ def annotate(
 ) -> None:
     """Shows `message` on the run's page."""
     escaped = _escape(title).replace(":", "%3A").replace(",", "%2C")
-    _command(f"{level} title={escaped}" if title else level, message)
+    _command(f"{level} title={escaped}" if title else level, redact.redact(message))
 
 
 def warn(message: str) -> None:
@@ -82,7 +84,7 @@ def warn(message: str) -> None:
     if in_actions():
         annotate("warning", message)
     else:
-        logging.getLogger("stateward").warning("%s", message)
+        logging.getLogger("stateward").warning("%s", redact.redact(message))
 
 
 def event() -> dict[str, Any]:
