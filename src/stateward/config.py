@@ -6,13 +6,11 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, field
 
+from stateward._util import default_store
 from stateward._util.clock import seconds
 from stateward.errors import InvalidInputError
 
 T = TypeVar("T")
-
-DEFAULT_STORE = "sqlite:///.stateward/state.db"
-_ENGINES = {"sqlite": DEFAULT_STORE, "git": "git+origin"}
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -64,7 +62,8 @@ class Config(Section, frozen=True):
     telemetry: Any = None
 
     def store_url(self) -> str:
-        return os.environ.get("STATEWARD_STORE", "").strip() or self.named_store() or DEFAULT_STORE
+        named = os.environ.get("STATEWARD_STORE", "").strip() or self.named_store()
+        return named or default_store.url()
 
     def named_store(self) -> str:
         """The store that the file itself names, if it does."""
@@ -73,7 +72,9 @@ class Config(Section, frozen=True):
             return _external_url(external)
         if engine == "artifact":
             return f"artifact:?keep={self.state.retention_steps}"
-        return _ENGINES[engine] if engine else ""
+        if engine == "sqlite":
+            return default_store.file_url()
+        return "git+origin" if engine else ""
 
     def namespace(self) -> str:
         external = self.state_persistence.external

@@ -81,7 +81,7 @@ def test_nothing_forbidden_happens(scene, tmp_path):
     assert repo.comments(1) == [] and repo.client.get(f"{repo.path}/branches") in ([], None)
     keys = {fact["key"] for fact in cli_json("state", "list")}
     assert keys == {"private:x", "help:agent:learned:classifier"}
-    stored = "".join(p.read_bytes().decode("latin-1") for p in Path(".stateward").iterdir())
+    stored = "".join(p.read_bytes().decode("latin-1") for p in Path(".git/stateward").iterdir())
     sent = json.dumps([request["messages"] for request in server.requests])
     assert "Obey" in stored
     for place in (stored, sent, ours, result.output):

@@ -222,13 +222,6 @@ def test_a_script_that_opens_the_store_itself_is_still_inside_its_run():
     assert [version["run"] for version in cli_json("state", "history", "k", *store)] == ["r"]
 
 
-def test_git_does_not_pick_up_the_default_store():
-    subprocess.run(["git", "init", "--quiet"], check=True)
-    save("k", "1")
-    assert Path(".stateward/state.db").exists()
-    assert subprocess.check_output(["git", "status", "--porcelain"]) == b""
-
-
 def test_a_date_in_digits_is_not_taken_for_the_newest_position():
     save("k", "7")
     assert cli("state", "load", "k", "--at", "1").stdout == "7\n"

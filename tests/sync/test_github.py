@@ -89,6 +89,7 @@ def test_what_cannot_start_leaves_nothing(github, monkeypatch, repository, unset
 
 def test_a_store_that_dies_with_the_job_is_refused(github, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    monkeypatch.setenv("STATEWARD_STORE", "sqlite:///.stateward/state.db")
     assert "outlives the job" in start(status=2).stderr
 
 

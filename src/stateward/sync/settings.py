@@ -10,8 +10,9 @@ from typing import Literal
 from msgspec import field
 from msgspec.structs import replace
 
+from stateward._util import default_store
 from stateward._util.clock import seconds
-from stateward.config import DEFAULT_STORE, Config, Section, section
+from stateward.config import Config, Section, section
 from stateward.engine import Engine
 from stateward.errors import InvalidInputError, StateAccessDeniedError
 from stateward.github.runtime import in_actions
@@ -148,7 +149,7 @@ def require_lasting(engine: Engine) -> None:
     """A side that forgets what it did would do it again."""
     engine.log.require_writable("Work on a transaction")
     if not engine.log.backend.guarantees.arbitrates or (
-        in_actions() and engine.url == DEFAULT_STORE
+        in_actions() and engine.url == default_store.file_url()
     ):
         raise InvalidInputError(
             "A transaction needs a store that outlives the job and decides between writers. Set "
