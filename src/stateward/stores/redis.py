@@ -21,13 +21,12 @@ from redis.retry import Retry
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
-    StateConflictError,
     StateIntegrityError,
     StateServiceUnavailableError,
     StatewardError,
 )
 from stateward.stores.address import Address, is_loopback
-from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page
+from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page, head_moved
 
 _BOUNDS = """
 local bounds = redis.call('HMGET', KEYS[1], 'floor', 'head')
@@ -120,7 +119,7 @@ class RedisStore:
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
         self._require_durable()
         if not self._run(_SAVE, stream, expected, data):
-            raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+            raise head_moved(stream, expected)
 
     def load(self, stream: str, after: int, limit: int) -> Page:
         floor, head, *commits = self._run(_LOAD, stream, after, limit)

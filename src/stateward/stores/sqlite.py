@@ -10,12 +10,11 @@ from contextlib import contextmanager, suppress
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
-    StateConflictError,
     StateIntegrityError,
     StateServiceUnavailableError,
     StatewardError,
 )
-from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page
+from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page, head_moved
 
 _SCHEMA = """
 BEGIN IMMEDIATE;
@@ -67,7 +66,7 @@ class SqliteStore:
             except (sqlite3.Error, OSError) as error:
                 raise self._translate(error) from error
         if not written:
-            raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+            raise head_moved(stream, expected)
 
     def load(self, stream: str, after: int, limit: int) -> Page:
         with self._reading:
@@ -181,16 +180,18 @@ class SqliteStore:
         return db
 
     def _translate(self, error: Exception) -> StatewardError:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        where = f"The SQLite store {self.path}"
-        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
-            return StateIntegrityError(
-                f"{where} is damaged or is not a Stateward store ({error}). Restore it from a "
-                "copy, or name another file."
-            )
-        if code == sqlite3.SQLITE_READONLY or isinstance(error, PermissionError):
-            return StateAccessDeniedError(f"{where}: {error}. Check the file's permissions.")
-        return StateServiceUnavailableError(f"{where} cannot be used: {error}.")
+        advice = "is not a Stateward store ({}). Restore it from a copy, or name another file."
+        return translate(error, f"The SQLite store {self.path}", advice)
+
+
+def translate(error: Exception, where: str, if_damaged: str) -> StatewardError:
+    """`if_damaged` has a place for SQLite's own words."""
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+        return StateIntegrityError(f"{where} is damaged or {if_damaged.format(error)}")
+    if code == sqlite3.SQLITE_READONLY or isinstance(error, PermissionError):
+        return StateAccessDeniedError(f"{where}: {error}. Check the file's permissions.")
+    return StateServiceUnavailableError(f"{where} cannot be used: {error}.")
 
 
 def use_wal(db: sqlite3.Connection) -> None:

@@ -1,16 +1,15 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from stateward._util.wording import count
 from stateward.cli.options import as_json, with_caller, with_engine
 from stateward.cli.output import say, say_written, show, show_json
+from stateward.engine import Engine
+from stateward.integrations.gh_aw import memory
 from stateward.memory.types import AgentContext, GovernedState, StateMetadata
 from stateward.values import check_name, dumps
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 
 @click.command()
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 @with_engine
 @with_caller
 def command(
-    engine: "Engine",
+    engine: Engine,
     path: Path,
     source: str,
     prefix: str,
@@ -43,8 +42,6 @@ def command(
       git worktree add ../memory origin/memory/triage
       stateward import ../memory --source repo-memory
     """
-    from stateward.integrations.gh_aw import memory
-
     check_name(source, "source")
     found = memory.read(path, row_key, say)
     facts = {check_name(prefix + key, "key"): value for key, value in found.items()}
@@ -61,7 +58,7 @@ def command(
     say(f"Would import {tally}") if dry_run else say_written(engine, f"Imported {tally}")
 
 
-def _outdated(engine: "Engine", facts: dict[str, Any], source: str) -> dict[str, int]:
+def _outdated(engine: Engine, facts: dict[str, Any], source: str) -> dict[str, int]:
     """The keys whose last import gave another value, each with its present generation."""
     engine.gate.catch_up()
     outdated = {}

@@ -1,18 +1,14 @@
-from typing import TYPE_CHECKING
-
 import click
 import msgspec
 
 from stateward._util.wording import count
 from stateward.cli.options import as_json, tag_option, with_caller, with_engine
 from stateward.cli.output import show, show_json
+from stateward.engine import Engine
 from stateward.errors import StateAccessDeniedError
 from stateward.memory import policy
 from stateward.memory.types import AgentContext
 from stateward.values import to_json
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 
 @click.group()
@@ -32,7 +28,7 @@ def command() -> None:
 @with_engine
 @with_caller
 def check(
-    engine: "Engine", key: str | None, tags: tuple[str, ...], as_json: bool, context: AgentContext
+    engine: Engine, key: str | None, tags: tuple[str, ...], as_json: bool, context: AgentContext
 ) -> None:
     """Validate the config's policy. With KEY, explain what it decides for that key.
 

@@ -1,17 +1,23 @@
 import os
 import sys
-from typing import TYPE_CHECKING
 
 import click
+from msgspec import to_builtins
 
+from stateward._util.documents import decode, parse_json, read_bytes
+from stateward.cli import sync_output
 from stateward.cli.options import as_json, with_engine
 from stateward.cli.output import say, show, show_json
 from stateward.cli.sync_keys import key
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
-    from stateward.sync import Orchestrator
+from stateward.state import State
+from stateward.sync import Orchestrator, Plan, Receiver, health, messages
+from stateward.sync.broker import Broker
+from stateward.sync.ledger import Ledger
+from stateward.sync.messages import MAX_WIRE_CHARACTERS
+from stateward.sync.network import GitHubNetwork
+from stateward.sync.receiver import send_reply
 
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and stop.")
 message_option = click.option(
@@ -42,16 +48,13 @@ command.add_command(key)
 @dry_run_option
 @as_json
 @with_engine
-def start(engine: "Engine", file: str, id: str, dry_run: bool, as_json: bool) -> None:
+def start(engine: Engine, file: str, id: str, dry_run: bool, as_json: bool) -> None:
     """Begin a transaction: send the first requests, and exit.
 
     \b
     Example:
       stateward sync start .github/sync/plan.yml --dry-run
     """
-    from stateward.cli import sync_output
-    from stateward.sync import Plan
-
     plan = Plan.read(file)
     transaction = _orchestrator(engine).start(plan, id, dry_run=dry_run)
     if dry_run:
@@ -64,16 +67,13 @@ def start(engine: "Engine", file: str, id: str, dry_run: bool, as_json: bool) ->
 @click.argument("id", required=False)
 @as_json
 @with_engine
-def status(engine: "Engine", id: str | None, as_json: bool) -> None:
+def status(engine: Engine, id: str | None, as_json: bool) -> None:
     """Show a transaction, or list the unfinished ones and those of the last 30 days.
 
     \b
     Example:
       stateward sync status bump-2.0
     """
-    from stateward.cli import sync_output
-    from stateward.sync.ledger import Ledger
-
     if id:
         return sync_output.one(Ledger.read(engine, id).transaction(), as_json)
     transactions = [ledger.transaction() for ledger in Ledger.recent(engine)]
@@ -85,17 +85,13 @@ def status(engine: "Engine", id: str | None, as_json: bool) -> None:
 @click.option("--event", metavar="FILE", help="A dispatch's event. Default: GITHUB_EVENT_PATH.")
 @as_json
 @with_engine
-def receive(engine: "Engine", message: str, event: str | None, as_json: bool) -> None:
+def receive(engine: Engine, message: str, event: str | None, as_json: bool) -> None:
     """Take a message. A target acts on it and prints its reply; the orchestrator goes on.
 
     \b
     Example:
       stateward sync receive --event "$GITHUB_EVENT_PATH" | stateward sync reply --message -
     """
-    from stateward.cli import sync_output
-    from stateward.state import State
-    from stateward.sync import Receiver, messages
-
     message = _text(message) or _from_event(event or os.environ.get("GITHUB_EVENT_PATH", ""))
     if messages.peek(message).kind == "reply":
         sync_output.woken(_orchestrator(engine).receive(message), as_json)
@@ -106,17 +102,13 @@ def receive(engine: "Engine", message: str, event: str | None, as_json: bool) ->
 @command.command()
 @message_option
 @with_engine
-def reply(engine: "Engine", message: str) -> None:
+def reply(engine: Engine, message: str) -> None:
     """Send the reply that `receive` printed. It needs the token, and no key.
 
     \b
     Example:
       stateward sync reply --message "$REPLY"
     """
-    from stateward.sync.broker import Broker
-    from stateward.sync.network import GitHubNetwork
-    from stateward.sync.receiver import send_reply
-
     if not message:
         raise InvalidInputError("Give the reply with --message.")
     if text := _text(message):
@@ -128,15 +120,13 @@ def reply(engine: "Engine", message: str) -> None:
 @click.argument("id", required=False)
 @as_json
 @with_engine
-def resume(engine: "Engine", id: str | None, as_json: bool) -> None:
+def resume(engine: Engine, id: str | None, as_json: bool) -> None:
     """Continue a paused transaction. With no ID, do what is due in all: run that on a schedule.
 
     \b
     Example:
       stateward sync resume bump-2.0
     """
-    from stateward.cli import sync_output
-
     if not id:
         woken = _orchestrator(engine).resume_all()
         sync_output.pass_on(woken)
@@ -153,7 +143,7 @@ def resume(engine: "Engine", id: str | None, as_json: bool) -> None:
 @as_json
 @with_engine
 def compensate(
-    engine: "Engine", id: str, reason: str, undone: tuple[str, ...], dry_run: bool, as_json: bool
+    engine: Engine, id: str, reason: str, undone: tuple[str, ...], dry_run: bool, as_json: bool
 ) -> None:
     """Undo a transaction, finished or not, in reverse order.
 
@@ -161,9 +151,6 @@ def compensate(
     Example:
       stateward sync compensate bump-2.0 --reason "2.0 corrupts the cache"
     """
-    from stateward.cli import sync_output
-    from stateward.sync.ledger import Ledger
-
     transaction = _orchestrator(engine).compensate(
         id, reason=reason, undone=undone, dry_run=dry_run
     )
@@ -184,7 +171,7 @@ def compensate(
 @as_json
 @with_engine
 def check(
-    engine: "Engine",
+    engine: Engine,
     max_lag: str | None,
     max_failure_rate: float | None,
     issue: bool,
@@ -196,10 +183,6 @@ def check(
     Example:
       stateward sync check --issue
     """
-    from msgspec import to_builtins
-
-    from stateward.sync import health
-
     found = health.measure(engine, max_lag, max_failure_rate)
     if as_json:
         show_json(to_builtins(found))
@@ -209,25 +192,17 @@ def check(
     sys.exit(1 if found.alerts else 0)
 
 
-def _orchestrator(engine: "Engine") -> "Orchestrator":
-    from stateward.state import State
-    from stateward.sync import Orchestrator
-
+def _orchestrator(engine: Engine) -> Orchestrator:
     return Orchestrator(State(engine))
 
 
 def _text(message: str) -> str:
-    from stateward._util.documents import decode
-    from stateward.sync.messages import MAX_WIRE_CHARACTERS
-
     if message == "-":
         message = decode(sys.stdin.buffer.read(4 * MAX_WIRE_CHARACTERS), "The message")
     return message.strip()
 
 
 def _from_event(path: str) -> str:
-    from stateward._util.documents import parse_json, read_bytes
-
     match parse_json(read_bytes(path, 26_000_000), path) if path else None:
         case {"client_payload": {"message": str(text)}} | {"inputs": {"message": str(text)}}:
             return text.strip()

@@ -8,14 +8,8 @@ from contextlib import contextmanager
 
 from langgraph.checkpoint.sqlite import SqliteSaver
 
-from stateward.errors import (
-    StateAccessDeniedError,
-    StateIntegrityError,
-    StateServiceUnavailableError,
-    StatewardError,
-)
 from stateward.stores.langgraph.streams import SERIALIZER, Saver
-from stateward.stores.sqlite import use_wal
+from stateward.stores.sqlite import translate, use_wal
 
 _WAIT = 30.0
 
@@ -41,7 +35,8 @@ class SqliteCheckpointer:
                 yield self._saver or self._open()
             except (sqlite3.Error, OSError) as error:
                 self.close()
-                raise self._translate(error) from error
+                where = f"LangGraph's database {self._path}"
+                raise translate(error, where, "is not a checkpointer's: {}.") from error
 
     def close(self) -> None:
         with self._lock:
@@ -56,12 +51,3 @@ class SqliteCheckpointer:
         use_wal(db)
         db.executescript("PRAGMA synchronous = FULL; PRAGMA secure_delete = ON")
         return self._saver
-
-    def _translate(self, error: Exception) -> StatewardError:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        where = f"LangGraph's database {self._path}"
-        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
-            return StateIntegrityError(f"{where} is damaged or is not a checkpointer's: {error}.")
-        if code == sqlite3.SQLITE_READONLY or isinstance(error, PermissionError):
-            return StateAccessDeniedError(f"{where}: {error}. Check the file's permissions.")
-        return StateServiceUnavailableError(f"{where} cannot be used: {error}.")
