@@ -27,7 +27,7 @@ from stateward.errors import (
 )
 from stateward.stores import Note, Page
 from stateward.stores.contract import StoreContract
-from stateward.stores.git import mirror
+from stateward.stores.git import disk, mirror
 
 TOKEN = "ghs_writer-0123456789"
 READ_TOKEN = "ghs_reader-0123456789"
@@ -342,7 +342,7 @@ def test_eight_writers_lose_nothing(remote, new):
 
 
 def test_writers_killed_at_any_moment_lose_nothing(remote, new, monkeypatch):
-    monkeypatch.setattr(mirror, "_STALE_LOCK_SECONDS", 1)
+    monkeypatch.setattr(disk, "_STALE_LOCK_SECONDS", 1)
     rng = random.Random(1)
     for name in range(8):
         with writer(remote, name, 1000) as victim:
@@ -374,8 +374,8 @@ def test_locks_left_by_a_killed_git_are_cleared(remote, new):
 
 
 def test_a_fresh_lock_is_waited_for(remote, new, monkeypatch):
-    monkeypatch.setattr(mirror, "_STALE_LOCK_SECONDS", 3600)
-    monkeypatch.setattr("stateward.stores.git._RACE_SECONDS", 0.3)
+    monkeypatch.setattr(disk, "_STALE_LOCK_SECONDS", 3600)
+    monkeypatch.setattr("stateward.stores.git.turns._RACE_SECONDS", 0.3)
     lock = remote / "refs/heads/stateward.lock"
     lock.touch()
     with pytest.raises(StateServiceUnavailableError, match="locked"):

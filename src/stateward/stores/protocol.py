@@ -16,7 +16,8 @@ as the cause and no credential in the message:
 - `StateIntegrityError` when what the back end holds cannot be a stream.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from msgspec import Struct
@@ -41,6 +42,9 @@ class Guarantees(Struct, frozen=True, kw_only=True):
 
     local: bool = False
     """`load` is a read of this machine's disk, and waits for no network and no other process."""
+
+    versioned: bool = False
+    """What was trimmed stays in the back end's own history. The client is a `Versioned` too."""
 
 
 class Note(Struct, frozen=True):
@@ -103,3 +107,19 @@ class StateStoreClient(Protocol):
 def head_moved(stream: str, expected: int) -> StateConflictError:
     """What `save` raises."""
     return StateConflictError(f"The head of {stream} is not at position {expected}.")
+
+
+class Versioned(Protocol):
+    """What `gc`, erasure and sealing need of a back end that keeps every version of the store."""
+
+    def drop_history(self, verify: Callable[[], object]) -> None:
+        """Removes every version but the newest, and changes no stream. Writers may carry on.
+
+        If someone may have edited the store by hand, it first calls `verify`, which may raise.
+        """
+
+    def copies(self) -> Iterator[tuple[str, StateStoreClient]]:
+        """The other stores that a reader of the back end is given, by name, and only to read."""
+
+    def one_reading(self) -> AbstractContextManager[None]:
+        """Within it, this thread's reads may miss what others have written since it began."""

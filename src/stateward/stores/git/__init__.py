@@ -1,31 +1,32 @@
 """The git store: streams as files on an orphan branch.
 
 Each update is one git commit whose parent is the tip that the update was checked against, and a
-plain push is the conditional write. The branch arbitrates between all streams at once, so a push
-can lose to a writer of another stream. That is no conflict: the update is checked again on the
-new tip and pushed again.
+push with a lease on that tip is the conditional write. The branch arbitrates between all streams at
+once, so a push can lose to a writer of another stream. That is no conflict: the update is checked
+again on the new tip and pushed again.
+
+Dropping the history is one more such update: a commit with the tip's files and no parent. Every
+stream stays as it was, so to other clients it is only a new tip.
 """
 
-import os
-import random
-import re
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import TypeVar
 
 from stateward.errors import (
     StateAccessDeniedError,
-    StateConflictError,
     StateServiceUnavailableError,
 )
-from stateward.stores.git.layout import Changes, Layout
-from stateward.stores.git.mirror import DamagedMirrorError, Mirror
+from stateward.stores.git.commits import UNCHECKED, Commit
+from stateward.stores.git.layout import Layout, other_stores
+from stateward.stores.git.mirror import Mirror
+from stateward.stores.git.objects import DamagedMirrorError
 from stateward.stores.git.remote import Address
-from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page
+from stateward.stores.git.turns import Turns
+from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page, head_moved
 
 _T = TypeVar("_T")
-_RACE_SECONDS = 120.0
 
 
 def connect(url: str) -> "GitStore":
@@ -33,22 +34,26 @@ def connect(url: str) -> "GitStore":
 
 
 class GitStore:
-    guarantees = Guarantees(browsable=True)
+    guarantees = Guarantees(browsable=True, versioned=True)
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, ref: str = "") -> None:
         self._address = address
+        self._ref = ref or f"refs/heads/{address.branch}"
         self._mirror: Mirror | None = None
+        self._turns: Turns
+        self._unhurried: set[int] = set()
+        """The threads that read the tip as it was last seen."""
         self._lock = threading.Lock()
 
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
         pushed = False
 
-        def append(layout: Layout) -> Changes | None:
+        def append(layout: Layout) -> Commit | None:
             nonlocal pushed
             floor, head = layout.bounds(stream)
             if head == expected:
                 pushed = True
-                return layout.append(stream, expected + 1, data)
+                return layout.changed(layout.append(stream, expected + 1, data))
             # An HTTP client resends a request whose reply was lost, so a push can lose to itself.
             if pushed and floor <= expected < head and layout.holds(stream, expected + 1, data):
                 raise StateServiceUnavailableError(
@@ -57,8 +62,8 @@ class GitStore:
             return None
 
         text = note.text if note else f"Append to {stream}"
-        if not self._use(lambda mirror: _update(mirror, append, text, f"{stream} {expected + 1}")):
-            raise StateConflictError(f"The head of {stream} is not at position {expected}.")
+        if not self._update(append, text, f"{stream} {expected + 1}"):
+            raise head_moved(stream, expected)
 
     def require_write_access(self) -> None:
         """For `doctor`. It changes nothing, and cannot see a rule that protects the branch."""
@@ -66,8 +71,7 @@ class GitStore:
 
     def load(self, stream: str, after: int, limit: int) -> Page:
         def read(mirror: Mirror) -> Page:
-            mirror.refresh()
-            layout = Layout(mirror)
+            layout = self._newest(mirror)
             floor, head = layout.bounds(stream)
             first = max(after, floor) + 1
             files = layout.files(stream, range(first, min(head + 1, first + limit)))
@@ -82,18 +86,57 @@ class GitStore:
         return self._use(read)
 
     def list(self, prefix: str) -> Sequence[str]:
-        def read(mirror: Mirror) -> Sequence[str]:
-            mirror.refresh()
-            return sorted(Layout(mirror).streams(prefix))
-
-        return self._use(read)
+        return self._use(lambda mirror: sorted(self._newest(mirror).streams(prefix)))
 
     def trim(self, stream: str, through: int) -> None:
-        def cut(layout: Layout) -> Changes | None:
-            return layout.trim(stream, through)
+        def cut(layout: Layout) -> Commit | None:
+            changes = layout.trim(stream, through)
+            return layout.changed(changes) if changes else None
 
-        text = f"Trim {stream} through position {through}"
-        self._use(lambda mirror: _update(mirror, cut, text, stream))
+        self._update(cut, f"Trim {stream} through position {through}", stream)
+
+    @contextmanager
+    def one_reading(self) -> Iterator[None]:
+        self._use(Mirror.refresh)
+        self._unhurried.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._unhurried.discard(threading.get_ident())
+
+    def drop_history(self, verify: Callable[[], object]) -> None:
+        def is_unchecked(mirror: Mirror) -> bool:
+            mirror.refresh()
+            return bool(mirror.tip.parent) and mirror.tip.history == UNCHECKED
+
+        def restart(layout: Layout) -> Commit | None:
+            assert self._mirror
+            if (root := layout.without_history()) and self._mirror.disk:
+                self._mirror.disk.drop(self._mirror.tip.oid)
+            return root
+
+        def sweep(mirror: Mirror) -> None:
+            mirror.forget()
+            if mirror.disk:
+                mirror.disk.sweep()
+
+        # The history is what an edit that damaged the store would be undone from.
+        if self._use(is_unchecked):
+            verify()
+        self._update(restart, "Drop the history", "history")
+        self._use(sweep)
+
+    def copies(self) -> Iterator[tuple[str, "GitStore"]]:
+        def find(mirror: Mirror) -> Sequence[str]:
+            mirror.reset()
+            try:
+                return other_stores(mirror)
+            finally:
+                mirror.reset()
+
+        for ref in self._use(find):
+            with closing(GitStore(self._address, ref)) as copy, copy.one_reading():
+                yield ref, copy
 
     def close(self) -> None:
         # Another thread may be waiting for a remote that hangs.
@@ -110,13 +153,15 @@ class GitStore:
     def _use(self, work: Callable[[Mirror], _T]) -> _T:
         with self._lock:
             try:
-                mirror = self._mirror = self._mirror or Mirror(self._address.resolve())
+                if not (mirror := self._mirror):
+                    mirror = self._mirror = Mirror(self._address.resolve(), self._ref)
+                    self._turns = Turns(mirror)
                 if mirror.is_bloated():
                     mirror.reset()
                 try:
                     return work(mirror)
                 except DamagedMirrorError:
-                    mirror.reset()
+                    mirror.reset(whole=True)
                     return work(mirror)
             except PermissionError as error:
                 raise StateAccessDeniedError(
@@ -126,37 +171,25 @@ class GitStore:
             except OSError as error:
                 raise StateServiceUnavailableError(f"The git store failed: {error}.") from error
 
+    def _newest(self, mirror: Mirror) -> Layout:
+        if not (mirror.has_synced and threading.get_ident() in self._unhurried):
+            mirror.refresh()
+        return Layout(mirror)
 
-def _update(mirror: Mirror, plan: Callable[[Layout], Changes | None], text: str, what: str) -> bool:
-    """Pushes what `plan` makes of the tip. False if it finds nothing to do on the newest one."""
-    # The tip last seen is usually still the newest, and the push fails if it is not.
-    changes = plan(Layout(mirror)) if mirror.has_synced else None
-    if changes is None:
-        mirror.refresh()
-        changes = plan(Layout(mirror))
-    deadline = time.monotonic() + _RACE_SECONDS
-    lost = 0
-    while changes is not None:
-        started = time.monotonic()
-        if mirror.push(mirror.commit(changes, _message(text, what))):
-            return True
-        if time.monotonic() > deadline:
-            raise StateServiceUnavailableError(
-                f"{mirror.remote} stayed busy for {_RACE_SECONDS:.0f} s: other writers keep "
-                "winning, or the branch is locked on the server. Try again, or use a store for "
-                "more writers, such as Postgres."
-            )
-        # Waits are in units of one push, which takes milliseconds on a disk and seconds afar.
-        lost += 1
-        time.sleep(random.uniform(0, min(5, (time.monotonic() - started) * 2 ** min(lost, 4))))
-        mirror.fetch()
-        changes = plan(Layout(mirror))
-    return False
+    def _update(self, plan: Callable[[Layout], Commit | None], text: str, what: str) -> bool:
+        """Pushes what `plan` makes of the tip. False if it finds nothing to do on the newest."""
 
+        def update(mirror: Mirror) -> bool:
+            # The tip last seen is usually still the newest, and the push fails if it is not.
+            draft = plan(Layout(mirror)) if mirror.has_synced else None
+            draft = draft or plan(self._newest(mirror))
+            self._turns.begin()
+            while draft:
+                if self._turns.wait() and not (draft := plan(Layout(mirror))):
+                    break
+                if self._turns.push(mirror.commit(draft, text, what)):
+                    return True
+                draft = plan(Layout(mirror))
+            return False
 
-def _message(text: str, what: str) -> bytes:
-    text = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", text).strip()
-    # GitHub would note each commit that says "#12" on issue 12. A word joiner prevents that.
-    text = re.sub(r"#(?=\d)", "#\u2060", text)
-    # Without the random part, two writers could make the very same commit, and both would win.
-    return f"{text}\n\nStateward: {what} {os.urandom(6).hex()}\n".encode(errors="replace")
+        return self._use(update)

@@ -8,11 +8,16 @@ Stream names have no dot, so these never collide with the folders of longer name
 filed by the hundred, because git writes a folder's whole listing again whenever it changes.
 """
 
+import os
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from stateward.errors import InvalidInputError, StateIntegrityError
+from stateward.stores.git.commits import Commit
 from stateward.stores.git.mirror import Mirror
+from stateward.stores.git.objects import FILE, FOLDER, Entry, Tree
 
 Changes = dict[str, bytes | None]
 """New contents by path. None removes a file or folder."""
@@ -20,12 +25,17 @@ Changes = dict[str, bytes | None]
 _ROOT = ".gh-aw/state"
 _VERSION = b"1\n"
 _FOLDER = 100
+_MANY_NAMES = 200
+"""A store with a longer folder is large: a new client fetches only the streams that it reads."""
+_READ_FIRST = (("", _ROOT, f"{_ROOT}/blobs/main"), (".gh-aw", f"{_ROOT}/blobs", f"{_ROOT}/runs"))
+"""Two fetches, because git leaves out a wanted folder that is directly inside another."""
 _README = b"""# Stateward state
 
 Stateward writes this branch, with one commit for each update. The commit messages say what changed.
 `stateward state list`, `stateward runs` and `stateward verify` read it.
 
-Do not edit, merge, rewind or force-push it: the files form a hash chain.
+Do not edit, merge or rewind it: the files form a hash chain. `stateward gc` and
+`stateward state erase` drop its history, so let them force-push.
 """
 
 
@@ -34,8 +44,11 @@ class Layout:
 
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
-        if not mirror.tip:
+        self._is_large = bool(mirror.tip.folders)
+        if not mirror.tip.oid:
             return
+        if self._is_large:
+            self._listing(f"{_ROOT}/meta.log")  # It brings the files that are read next.
         version = self._read(f"{_ROOT}/layout.version")
         if version is None:
             raise StateIntegrityError(
@@ -51,10 +64,10 @@ class Layout:
         """The floor and the head."""
         if not re.fullmatch(r"[a-z0-9_-]+(/[a-z0-9_-]+)*", stream):
             raise InvalidInputError(f"{stream!r} is not a stream name.")
+        folders = self._numbered(f"{_ROOT}/{stream}.log")
         path = f"{_ROOT}/{stream}.floor"
         text = self._read(path)
         floor = 0 if text is None else self._number(text.decode("latin-1").strip(), path)
-        folders = self._numbered(f"{_ROOT}/{stream}.log")
         if not folders:
             return floor, floor
         last = f"{_ROOT}/{stream}.log/{max(folders):06}"
@@ -101,18 +114,60 @@ class Layout:
                 changes |= {_path(stream, n): None for n in self._numbered(folder) if n <= through}
         return changes
 
+    def changed(self, changes: Changes) -> Commit:
+        """A child of the tip, yet to be written."""
+        tip, tree = self._mirror.tip, self._edit("", changes)
+        found = ([self._find(p, tree) for p in paths] for paths in _READ_FIRST if self._is_large)
+        folders = tuple(" ".join(filter(None, oids)) for oids in found)
+        return Commit("", tree, tip.oid, tip.history or _new_history(), folders)
+
+    def without_history(self) -> Commit | None:
+        tip = self._mirror.tip
+        return replace(tip, parent="", history=_new_history()) if tip.parent else None
+
     def _founding(self) -> Changes:
-        if self._mirror.tip:
+        if self._mirror.tip.oid:
             return {}
         return {f"{_ROOT}/layout.version": _VERSION, f"{_ROOT}/README.md": _README}
 
-    def _listing(self, path: str) -> dict[str, str]:
-        oid = self._find(path) if path else self._mirror.tip and self._mirror.tip + "^{tree}"
-        return self._mirror.tree(oid) if oid else {}
+    def _edit(self, folder: str, changes: Changes) -> str:
+        """Writes the folder as changed. Returns its id, or nothing if it has become empty."""
+        objects, entries = self._mirror.objects, dict(self._listing(folder))
+        below: dict[str, Changes] = {}
+        for path, data in changes.items():
+            name, _, rest = path.partition("/")
+            if rest:
+                below.setdefault(name, {})[rest] = data
+            elif data is None:
+                entries.pop(name, None)
+            else:
+                entries[name] = Entry(FILE, objects.write(b"blob", data))
+        for name, inner in below.items():
+            entries[name] = Entry(FOLDER, self._edit(f"{folder}/{name}".lstrip("/"), inner))
+            if not entries[name].oid:
+                del entries[name]
+        self._is_large |= len(entries) > _MANY_NAMES
+        return objects.write_tree(entries) if entries else ""
 
-    def _find(self, path: str) -> str | None:
+    def _listing(self, path: str, root: str = "") -> Tree:
+        if not (oid := self._find(path, root)):
+            return {}
         folder, _, name = path.rpartition("/")
-        return self._listing(folder).get(name)
+        if not name.endswith(".log"):
+            return self._mirror.tree(oid)
+        # A stream is fetched whole, with its floor. `main` and `meta` are read together.
+        beside = self._listing(folder, root)
+        names = [name, name.replace(".log", ".floor")]
+        if name in ("main.log", "meta.log"):
+            names += ["main.log", "main.floor", "meta.log", "layout.version"]
+        return self._mirror.tree(oid, [beside[name].oid for name in names if name in beside])
+
+    def _find(self, path: str, root: str = "") -> str:
+        if not path:
+            return root or self._mirror.tip.tree
+        folder, _, name = path.rpartition("/")
+        entry = self._listing(folder, root).get(name)
+        return entry.oid if entry else ""
 
     def _read(self, path: str) -> bytes | None:
         oid = self._find(path)
@@ -132,3 +187,27 @@ class Layout:
 
 def _path(stream: str, position: int) -> str:
     return f"{_ROOT}/{stream}.log/{position - position % _FOLDER:06}/{position:06}"
+
+
+def _new_history() -> str:
+    return os.urandom(8).hex()
+
+
+def other_stores(mirror: Mirror) -> list[str]:
+    """The repository's other branches and tags that have the store's top folder."""
+    refs = mirror.refs()
+    refs.pop(f"refs/heads/{mirror.remote.branch}", None)
+    if not refs:
+        return []
+    mirror.get(set(refs.values()), "--depth=1", shallow=True)
+    # A tag can also be of a file or a folder.
+    commits = {
+        ref: mirror.objects.read(f"{oid}^{{commit}}", b"commit") for ref, oid in refs.items()
+    }
+    roots = {ref: Commit.parse("", data).tree for ref, data in commits.items() if data}
+    if roots:
+        mirror.get(set(roots.values()), shallow=True)
+    tops = {ref: mirror.tree(root).get(".gh-aw") for ref, root in roots.items()}
+    if folders := {ref: top.oid for ref, top in tops.items() if top and top.mode == FOLDER}:
+        mirror.get(set(folders.values()), shallow=True)
+    return [ref for ref, oid in folders.items() if "state" in mirror.tree(oid)]

@@ -1,11 +1,11 @@
 """A private, disposable copy of the branch's tip, and the git commands that move it.
 
 The copy is a bare repository in the cache. It has no history, and large files are fetched only
-when they are read, so a cold start costs what the live state costs. A client has a copy to itself
-for as long as it is open, and the next client inherits it.
+when they are read. So are the streams of a large store: a new runner does not download the runs
+that came before it. A client has a copy to itself while it is open, and the next one inherits it.
 
-git is always told that the tip has no parents. It therefore sees a push as a fast-forward only
-when the remote is at exactly that tip, and never pushes back what someone has rewound.
+Every push has a lease on the tip that it was made from. It lands only if the remote is at exactly
+that tip, so it never brings back what was rewound or dropped.
 """
 
 import hashlib
@@ -15,37 +15,44 @@ import re
 import shutil
 import sqlite3
 import subprocess
-import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from stateward.config import cache_folder
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
-    StateIntegrityError,
     StateServiceUnavailableError,
     StatewardError,
 )
+from stateward.stores.git.commits import TICKET, Commit
+from stateward.stores.git.disk import RECEIVING, Disk
+from stateward.stores.git.objects import DamagedMirrorError, Objects, Tree, object_id
 from stateward.stores.git.process import Git, environment
 from stateward.stores.git.remote import Remote
 
 _NAME = "stateward-store"
 _TIP = "refs/tip"
-_FILTER = "--filter=blob:limit=64k"
+_QUEUE = "refs/queue"
+_TICKET_NAME = re.compile(r"[0-9]{9}-[0-9a-f]{8}-[0-9]{1,5}")
+_TICKET_ID = object_id(b"commit", TICKET)
+_SMALL_FILES, _NOTHING_MORE = "blob:limit=64k", "tree:0"
 _FETCH = ("fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--no-write-fetch-head")
+_PUSH = ("push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no")
 _LARGE_FILES_A_FETCH = 16
+_MAX_PIECES = 12
 _MAX_PACKS = 400
 _MAX_LOOSE = 20_000
-_MAX_CACHED_TREES = 64
-_STALE_LOCK_SECONDS = 10
 _SETTINGS = [
     ("core.hookspath", os.devnull),
     ("core.fsync", "none"),
     ("core.compression", "1"),
     ("core.bigfilethreshold", "1m"),
+    ("pack.threads", "1"),
     ("gc.auto", "0"),
     ("maintenance.auto", "false"),
     ("fetch.writecommitgraph", "false"),
@@ -55,16 +62,11 @@ _SETTINGS = [
     ("http.lowspeedlimit", "1"),
     ("http.lowspeedtime", "60"),
 ]
-# A repository on disk is served by a git that we start. By default it would neither sync what it
-# acknowledges nor leave large files out.
-_LOCAL_SETTINGS = [
-    (f"remote.{_NAME}.receivepack", "git -c core.fsync=objects,reference receive-pack"),
-    (f"remote.{_NAME}.uploadpack", "git -c uploadpack.allowfilter=true upload-pack"),
-]
 _DENIED = re.compile(
     r"Authentication failed|could not read (Username|Password)|returned error: 40[13]"
     r"|Permission denied|Permission to .* denied|[Rr]epository .*not found|declined"
     r"|insufficient permission|dubious ownership|Host key verification failed"
+    r"|denying non-fast-forward"
 )
 _RACED = re.compile(
     r"\[rejected\]|cannot lock ref|failed to (update|lock)|incorrect old value|already exists"
@@ -73,107 +75,147 @@ _RACED = re.compile(
 _DAMAGED = re.compile(r"(?m)^(error|fatal): .*(corrupt|bad (tree )?object|is empty|inflate)")
 
 
-class DamagedMirrorError(StateServiceUnavailableError):
-    """The local copy may be at fault, and a new one may help."""
-
-
 class Mirror:
-    def __init__(self, remote: Remote) -> None:
+    def __init__(self, remote: Remote, ref: str) -> None:
         self.remote = remote
-        self.tip = ""
+        self.tip = Commit()
+        self.queue: list[str] = []
+        """The tickets of the writers that wait, in order, as the last push or fetch saw them."""
         self.has_synced = False
-        self._branch = f"refs/heads/{remote.branch}"
-        self._trees: dict[str, dict[str, str]] = {}
-        self._reader: subprocess.Popen[bytes] | None = None
-        self._slot, self._claim = _claim_slot(remote)
+        self.fetch_seconds = 0.0
+        self.disk = Disk.find(remote)
+        self._branch = ref
+        self._tickets = f"refs/stateward-queue/{remote.branch}/"
+        self._pieces = 0
+        """Fetches of a part of the tip. After many, it is cheaper to fetch all of it."""
+        self._slot, self._claim = _claim_slot(f"{remote.url} {ref.removeprefix('refs/heads/')}")
         # The git processes of a killed owner may still run. A new name takes the copy from them.
         self._path = self._slot / f"{os.urandom(8).hex()}.git"
-        self._local, self._pusher, self._fetcher = self._runners()
+        local, self._pusher, self._fetcher = self._runners()
+        self.objects = Objects(self._path, local, str(remote))
         try:
             self._inherit()
-        except (OSError, ValueError):
+        except (OSError, ValueError, DamagedMirrorError):
             self.reset()
 
     def refresh(self) -> None:
         """Moves to the remote's tip."""
-        listed = self._check(self._pusher.run("ls-remote", "--heads", _NAME, self._branch))
-        tips = dict(line.split("\t")[::-1] for line in os.fsdecode(listed).splitlines())
-        if self._branch not in tips:
-            self._move("")
-        elif tips[self._branch] != self.tip:
+        if not self.tip.oid or self.refs(self._branch).get(self._branch) != self.tip.oid:
             self.fetch()
         self.has_synced = True
 
-    def fetch(self) -> None:
-        """`refresh`, for when the remote is known to have moved."""
-        done = self._fetcher.run(*_FETCH, "--depth=1", _FILTER, _NAME, f"+{self._branch}:{_TIP}")
-        if b"couldn't find remote ref" in done.stderr:
-            self._move("")
-        else:
-            self._check(done, DamagedMirrorError)
-            self._move((self._path / _TIP).read_text().strip())
+    def refs(self, *patterns: str) -> dict[str, str]:
+        """The remote's branches and tags, with the commit that each stands for."""
+        kinds = ["--heads", *["--tags"] * (patterns != (f"refs/heads/{self.remote.branch}",))]
+        listed = self._check(self._pusher.run("ls-remote", *kinds, _NAME, *patterns))
+        lines = (line.split("\t") for line in os.fsdecode(listed).splitlines())
+        return {name.removesuffix("^{}"): oid for oid, name in lines}
 
-    def tree(self, oid: str) -> dict[str, str]:
-        """A folder's object ids by name."""
-        entries = self._trees.pop(oid, None)
+    def fetch(self) -> None:
+        """`refresh`, for when the remote is known to have moved. It reads the queue too."""
+        before, started = self.tip, time.monotonic()
+        in_pieces = not before.oid and self._pieces <= _MAX_PIECES
+        options = ("--depth=1", "--prune", f"--filter={_filter(shallow=in_pieces)}")
+        refs = (f"+{self._branch}:{_TIP}", f"+{self._tickets}*:{_QUEUE}/*")
+        done = self._fetcher.run(*_FETCH, *options, _NAME, *refs)
+        self.fetch_seconds = time.monotonic() - started
+        if b"couldn't find remote ref" in done.stderr:
+            self.queue = []
+            return self._move(Commit())
+        self._check(done, DamagedMirrorError)
+        names = (path.name for path in (self._path / _QUEUE).glob("*"))
+        self.queue = sorted(filter(_TICKET_NAME.fullmatch, names))
+        self._move(self._fetched_tip())
+        if before.oid and before.history != self.tip.history:
+            self.reset()  # The history was dropped, and this copy may hold erased values from it.
+            self.fetch()
+        elif in_pieces and self.objects.tree(self.tip.tree) is None:
+            for oids in self.tip.folders or [self.tip.tree]:
+                self.get(oids.split(), shallow=bool(self.tip.folders))
+        self.has_synced = True
+
+    def get(self, oids: Collection[str], *options: str, shallow: bool = False) -> None:
+        """Fetches objects. Unless `shallow`, a folder comes with all the small files under it."""
+        unshared = ("-c", "fetch.negotiationalgorithm=noop")
+        options += (f"--filter={_filter(shallow=shallow)}", "--stdin")
+        wanted = "".join(f"{oid}\n" for oid in oids).encode()
+        done = self._fetcher.run(*unshared, *_FETCH, *options, _NAME, stdin=wanted)
+        self._check(done, DamagedMirrorError)
+
+    def tree(self, oid: str, along: Collection[str] = ()) -> Tree:
+        """If it has to be fetched, it comes alone, or else whole and with the objects `along`."""
+        if (entries := self.objects.tree(oid)) is None:
+            self._pieces += 1
+            if self._pieces <= _MAX_PIECES:
+                self.get({oid, *along}, shallow=not along)
+                entries = self.objects.tree(oid)
         if entries is None:
-            data = self._object(oid, b"tree")
-            if data is None:
-                raise DamagedMirrorError(f"{self.remote} came without its folder {oid}.")
-            found = re.findall(rb"(?s)\d+ ([^\0]+)\0(.{20})", data)
-            entries = {name.decode(errors="replace"): child.hex() for name, child in found}
-        self._trees[oid] = entries
-        if len(self._trees) > _MAX_CACHED_TREES:
-            del self._trees[next(iter(self._trees))]
+            raise DamagedMirrorError(f"{self.remote} came without its folder {oid}.")
         return entries
 
     def blobs(self, oids: Sequence[str]) -> Iterator[bytes]:
         for index, oid in enumerate(oids):
-            data = self._object(oid, b"blob")
-            if data is None:
-                wanted = oids[index : index + _LARGE_FILES_A_FETCH]
-                unshared = ("-c", "fetch.negotiationalgorithm=noop")
-                done = self._fetcher.run(*unshared, *_FETCH, _FILTER, _NAME, *wanted)
-                self._check(done, DamagedMirrorError)
-                data = self._object(oid, b"blob")
+            if (data := self.objects.read(oid, b"blob")) is None:
+                self.get(oids[index : index + _LARGE_FILES_A_FETCH])
+                data = self.objects.read(oid, b"blob")
             if data is None:
                 raise DamagedMirrorError(f"{self.remote} did not send its file {oid}.")
             yield data
 
-    def commit(self, changes: Mapping[str, bytes | None], message: bytes) -> str:
-        """Makes a child of the tip, without a work tree, an index or the user's identity."""
-        script = [
-            b"commit refs/next\nmark :1\n",
-            b"committer Stateward <stateward@localhost> %d +0000\n" % time.time(),
-            b"data %d\n%b" % (len(message), message),
-            b"from %b\n" % self.tip.encode() if self.tip else b"",
-        ]
-        for path, data in changes.items():
-            if data is None:
-                script.append(b"D %b\n" % path.encode())
-            else:
-                script += [b"M 644 inline %b\ndata %d\n" % (path.encode(), len(data)), data, b"\n"]
-        # The reset leaves the ref unwritten: only the commit's id is wanted.
-        script.append(b"\nget-mark :1\nreset refs/next\n\ndone\n")
-        done = self._local.run("fast-import", "--quiet", "--done", stdin=b"".join(script))
-        return self._check(done, DamagedMirrorError).decode().strip()
+    def commit(self, draft: Commit, text: str, what: str) -> Commit:
+        return replace(draft, oid=self.objects.write(b"commit", draft.encode(text, what)))
 
-    def push(self, commit: str) -> bool:
-        """False if the branch was not at the tip, or another push held it."""
-        options = ("--porcelain", "--no-follow-tags", "--recurse-submodules=no")
-        done = self._pusher.run("push", *options, _NAME, f"{commit}:{self._branch}")
-        if done.returncode == 0:
+    def push(self, commit: Commit, leaving: Collection[str]) -> bool:
+        """False if the branch was not at the tip, or was locked. Deletes the tickets `leaving`."""
+        changes = {self._branch: (self.tip.oid, commit.oid)}
+        changes |= {self._tickets + ticket: (_TICKET_ID, "") for ticket in leaving}
+        # Deltas save no time on a disk. But only a thin push omits files that no parent has.
+        done, results = self._push(changes, thin=not (self.disk and commit.parent))
+        flag, summary = results.get(self._branch, ("!", ""))
+        if flag != "!":
             self._move(commit)
+            if self.disk:
+                self.disk.tidy()
             return True
-        said = os.fsdecode(done.stdout + done.stderr)
-        if b"rejected]" in done.stdout and _RACED.search(said) and not _DENIED.search(said):
-            lock = re.search(r"Unable to create '(.*)\.lock': File exists", said)
-            if lock and self.remote.is_local and lock[1].endswith(self._branch):
-                _break_stale_lock(lock[1] + ".lock")
+        said = os.fsdecode(done.stderr) + summary
+        if "rejected]" in summary and _RACED.search(said) and not _DENIED.search(said):
+            if self.disk and "remote rejected" in summary:
+                self.disk.drop(commit.oid)
             return False
         if _DAMAGED.search(said):
             self.reset()
-        raise self._failure(done, StateServiceUnavailableError)
+        raise self._failure(done)
+
+    def enqueue(self, ticket: str) -> bool:
+        self.objects.write_tree({})
+        self.objects.write(b"commit", TICKET)
+        self._push({self._tickets + ticket: ("", _TICKET_ID)}, thin=False)
+        return ticket in self.queue
+
+    def _push(
+        self, changes: dict[str, tuple[str, str]], *, thin: bool
+    ) -> tuple["subprocess.CompletedProcess[bytes]", dict[str, tuple[str, str]]]:
+        """Moves each ref from one id to another. Returns git's flag and summary for each."""
+        leases = [f"--force-with-lease={ref}:{old}" for ref, (old, _) in changes.items()]
+        moves = [f"{new}:{ref}" for ref, (_, new) in changes.items()]
+        # To list the queue in the same call, this asks to prune it under a lease that cannot
+        # hold. git then sends nothing for the other tickets, and names each as rejected.
+        listing = ("--prune", "--force-with-lease", _NAME, f"refs/none/*:{self._tickets}*")
+        done = self._pusher.run(
+            *_PUSH, "--thin" if thin else "--no-thin", *leases, *listing, *moves
+        )
+        lines = re.findall(r"(?m)^(.)\t[^:\t]*:([^\t]+)\t(.*)$", os.fsdecode(done.stdout))
+        results = {ref: (flag, summary) for flag, ref, summary in lines}
+        present = {ref for ref, (flag, _) in results.items() if flag != "-"}
+        for ref, (_, new) in changes.items():
+            if ref in results and ("[remote" if new else "stale info") in results[ref][1]:
+                present.discard(ref)
+        names = (ref.removeprefix(self._tickets) for ref in present)
+        self.queue = sorted(filter(_TICKET_NAME.fullmatch, names))
+        if self.disk:
+            ours = (f"{self._branch}.lock", self._tickets)
+            self.disk.break_stale_locks(os.fsdecode(done.stderr), ours)
+        return done, results
 
     def rehearse_push(self) -> None:
         """A server checks the right to push before it hears what is pushed."""
@@ -189,36 +231,48 @@ class Mirror:
         sample = os.listdir(objects / "00") if (objects / "00").is_dir() else []
         return packs > _MAX_PACKS or len(sample) * 256 > _MAX_LOOSE
 
-    def reset(self) -> None:
-        """Starts again with an empty copy."""
-        self._stop_reader()
-        self.tip, self.has_synced = "", False
+    def reset(self, *, whole: bool = False) -> None:
+        """Starts again with an empty copy. With `whole`, it is not fetched in pieces again."""
+        self.objects.close()
+        self.tip, self.has_synced = Commit(), False
+        self._pieces += (_MAX_PIECES + 1) * whole
         self._slot.mkdir(0o700, parents=True, exist_ok=True)
-        for old in self._slot.glob("*.git"):
-            with suppress(OSError):  # git makes objects read-only, and Windows deletes none such.
-                for file in old.glob("objects/*/*"):
-                    file.chmod(0o600)
-            shutil.rmtree(old, ignore_errors=True)
+        _empty(self._slot)
         for folder in ("objects/pack", "refs"):
             (self._path / folder).mkdir(parents=True, exist_ok=True)
         self._configure()
+
+    def forget(self) -> None:
+        """Empties this copy, and this machine's others that nobody is using."""
+        self.reset()
+        for slot in self._slot.parent.glob(f"{self._slot.name.partition('-')[0]}-*"):
+            if claim := _lock(slot):
+                with closing(claim):
+                    _empty(slot)
 
     def interrupt(self) -> None:
         self._pusher.interrupt()
         self._fetcher.interrupt()
 
     def close(self) -> None:
-        self._stop_reader()
+        self.objects.close()
         self._claim.close()
 
     def _runners(self) -> tuple[Git, Git, Git]:
         """Only the last knows that files can be fetched later. Any other would do so unasked."""
         reaching = [*_SETTINGS, (f"remote.{_NAME}.url", self.remote.url), *self.remote.settings]
         if self.remote.is_local:
-            reaching += _LOCAL_SETTINGS
+            # It is served by a git that we start. By default that would neither sync what it
+            # acknowledges nor leave large files out.
+            syncing = f"-c core.fsync=objects,reference {RECEIVING if self.disk else ''}"
+            reaching += [
+                (f"remote.{_NAME}.receivepack", f"exec git {syncing} receive-pack"),
+                (f"remote.{_NAME}.uploadpack", "git -c uploadpack.allowfilter=true upload-pack"),
+                ("pack.window", "0"),
+            ]
         partial = [
             (f"remote.{_NAME}.promisor", "true"),
-            (f"remote.{_NAME}.partialclonefilter", _FILTER.partition("=")[2]),
+            (f"remote.{_NAME}.partialclonefilter", _SMALL_FILES),
         ]
         local, pusher, fetcher = (
             Git(environment(settings, GIT_DIR=str(self._path)), str(self._slot))
@@ -229,56 +283,35 @@ class Mirror:
     def _inherit(self) -> None:
         (old,) = self._slot.glob("*.git")
         old.rename(self._path)
-        for lock in (*self._path.glob("*.lock"), *self._path.glob("refs/*.lock")):
+        for lock in (*self._path.glob("*.lock"), *self._path.glob("refs/**/*.lock")):
             lock.unlink()
-        tip = (self._path / _TIP).read_text().strip()
-        if not re.fullmatch("[0-9a-f]{40}", tip):
-            raise ValueError("The last owner was killed while writing.")
         self._configure()
-        self._move(tip)
+        self._move(self._fetched_tip())
+
+    def _fetched_tip(self) -> Commit:
+        oid = (self._path / _TIP).read_text().strip()
+        is_whole = re.fullmatch("[0-9a-f]{40}", oid)
+        if not (data := is_whole and self.objects.read(f"{oid}^{{commit}}", b"commit")):
+            raise DamagedMirrorError(f"The local copy of {self._branch} has no tip.")
+        return Commit.parse(object_id(b"commit", data), data)
 
     def _configure(self) -> None:
         (self._path / "config").write_bytes(b"[core]\nrepositoryformatversion = 0\nbare = true\n")
         (self._path / "HEAD").write_bytes(b"ref: refs/heads/unused\n")
 
-    def _move(self, tip: str) -> None:
+    def _move(self, tip: Commit) -> None:
+        """git is told that the tip has no parents, since the copy lacks them."""
         for name in ("shallow", _TIP):
-            if tip:
-                (self._path / name).write_bytes(f"{tip}\n".encode())
+            if tip.oid:
+                # In place, because ext4 syncs a file that is truncated and written again.
+                with open(
+                    os.open(self._path / name, os.O_WRONLY | os.O_CREAT, 0o600), "wb"
+                ) as file:
+                    file.write(f"{tip.oid}\n".encode())
+                    file.truncate()
             else:
                 (self._path / name).unlink(missing_ok=True)
         self.tip = tip
-
-    def _object(self, name: str, kind: bytes) -> bytes | None:
-        reader = self._reader or self._local.start("cat-file", "--batch", stderr=subprocess.DEVNULL)
-        assert reader.stdin and reader.stdout
-        # If this is interrupted, the half-read reply must not be taken for the next one.
-        self._reader = None
-        try:
-            reader.stdin.write(f"{name}\n".encode())
-            reader.stdin.flush()
-            header = reader.stdout.readline().split()
-            missing = header[1:] == [b"missing"]
-            data = b"" if missing else reader.stdout.read(int(header[2]))
-            if not missing and reader.stdout.read(1) != b"\n":
-                raise ValueError("cut short")
-            self._reader = reader
-        except (BrokenPipeError, IndexError, ValueError) as error:
-            raise DamagedMirrorError(f"The local copy of {name} is unreadable.") from error
-        finally:
-            if not self._reader:
-                _stop(reader)
-        if not missing and header[1] != kind:
-            raise StateIntegrityError(
-                f"{self.remote} is damaged: a file and a folder have changed places ({name}). "
-                "Revert the git commit that did it."
-            )
-        return None if missing else data
-
-    def _stop_reader(self) -> None:
-        if self._reader:
-            _stop(self._reader)
-        self._reader = None
 
     def _check(
         self,
@@ -290,7 +323,9 @@ class Mirror:
         return done.stdout
 
     def _failure(
-        self, done: "subprocess.CompletedProcess[bytes]", kind: type[StatewardError]
+        self,
+        done: "subprocess.CompletedProcess[bytes]",
+        kind: type[StatewardError] = StateServiceUnavailableError,
     ) -> StatewardError:
         said = self.remote.scrub((done.stderr + done.stdout).decode(errors="replace"))
         quoted = " ".join(said.split())[:600].rstrip(".") or "git was stopped"
@@ -314,43 +349,35 @@ class Mirror:
         return kind(f"{self.remote} cannot be used ({quoted}). {hint}")
 
 
-def _claim_slot(remote: Remote) -> tuple[Path, sqlite3.Connection]:
-    """Takes the first free copy. SQLite's lock works everywhere, and dies with its owner."""
+def _filter(*, shallow: bool) -> str:
+    return _NOTHING_MORE if shallow else _SMALL_FILES
+
+
+def _claim_slot(place: str) -> tuple[Path, sqlite3.Connection]:
+    """Takes the first free copy."""
     cache = Path(cache_folder("git")).absolute()
-    name = hashlib.sha256(os.fsencode(f"{remote.url} {remote.branch}")).hexdigest()[:24]
-    for number in itertools.count():
-        slot = cache / f"{name}-{number}"
-        slot.mkdir(0o700, parents=True, exist_ok=True)
-        try:
-            claim = sqlite3.connect(slot / "owner", timeout=0, check_same_thread=False)
-            claim.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-            break
-        except sqlite3.Error as error:
-            if error.sqlite_errorcode not in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_NOTADB):
-                raise OSError(f"{slot} cannot be locked: {error}") from error
-            claim.close()
-    return slot, claim
+    name = hashlib.sha256(os.fsencode(place)).hexdigest()[:24]
+    slots = (cache / f"{name}-{number}" for number in itertools.count())
+    return next((slot, claim) for slot in slots if (claim := _lock(slot)))
 
 
-def _break_stale_lock(path: str) -> None:
-    """Removes the lock that a killed push left on the branch of a repository on disk.
-
-    git holds it for milliseconds, and never removes one that it did not make.
-    """
-    if sys.platform == "win32":
-        return
-    import fcntl
-
-    with suppress(FileNotFoundError), open(path, "rb") as file:
-        # Of several writers that find it, only one may remove it, or a live lock would go next.
-        fcntl.flock(file, fcntl.LOCK_EX)
-        found = os.fstat(file.fileno())
-        is_stale = time.time() - found.st_mtime > _STALE_LOCK_SECONDS
-        if is_stale and os.path.samestat(found, os.stat(path)):
-            os.unlink(path)
+def _lock(slot: Path) -> sqlite3.Connection | None:
+    """None if the copy is in use. SQLite's lock works everywhere, and dies with its owner."""
+    slot.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        claim = sqlite3.connect(slot / "owner", timeout=0, check_same_thread=False)
+        claim.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+    except sqlite3.Error as error:
+        if error.sqlite_errorcode not in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_NOTADB):
+            raise OSError(f"{slot} cannot be locked: {error}") from error
+        claim.close()
+        return None
+    return claim
 
 
-def _stop(reader: "subprocess.Popen[bytes]") -> None:
-    reader.kill()
-    with suppress(BrokenPipeError), reader:
-        pass
+def _empty(slot: Path) -> None:
+    for old in slot.glob("*.git"):
+        with suppress(OSError):  # git makes objects read-only, and Windows deletes none such.
+            for file in old.glob("objects/*/*"):
+                file.chmod(0o600)
+        shutil.rmtree(old, ignore_errors=True)

@@ -1,0 +1,139 @@
+"""What a host would do for a repository, done for one that is on this machine's disk."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from stateward.errors import StateServiceUnavailableError
+from stateward.stores.git.objects import Objects
+from stateward.stores.git.process import Git, environment
+from stateward.stores.git.remote import Remote
+
+RECEIVING = (
+    "-c receive.unpacklimit=1 -c receive.autogc=false -c pack.threads=1 "
+    "-c pack.writereverseindex=false -c core.alternaterefscommand=true"
+)
+"""Makes a push cheap. It stays one pack, so git syncs once and not for each object, and git starts
+no process to tidy up or to list borrowed refs. `tidy` merges the packs."""
+
+_MOST_PACKS = 32
+_STALE_LOCK_SECONDS = 10
+_STALE_PACKED_REFS_SECONDS = 120
+_DROPPED = "stateward-dropped-"
+_REPACK = ("repack", "-d", "-l", "-n", "-q", "--no-write-bitmap-index")
+
+
+class Disk:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        settings = [("core.bigfilethreshold", "256k"), ("pack.threads", "1")]
+        self._git = Git(environment(settings, GIT_DIR=str(path)), str(path))
+
+    @classmethod
+    def find(cls, remote: Remote) -> "Disk | None":
+        if sys.platform == "win32" or not remote.is_local:
+            return None
+        path = remote.url if os.path.isabs(remote.url) else unquote(urlsplit(remote.url).path)
+        places = (Path(path.rstrip("/") + end) for end in ("/.git", "", ".git/.git", ".git"))
+        return next((cls(place) for place in places if (place / "objects/pack").is_dir()), None)
+
+    def tidy(self) -> None:
+        """Merges the small packs. It follows a push that has landed, so it never fails."""
+        with suppress(OSError):
+            packs = sum(name.endswith(".pack") for name in os.listdir(self._path / "objects/pack"))
+            if packs % _MOST_PACKS == 0:
+                with _locked(self._path, wait=False):
+                    self._git.run(*_REPACK, "--geometric=2")
+
+    def break_stale_locks(self, said: str, refs: tuple[str, ...]) -> None:
+        """Removes the locks that a killed push left, of those that git has complained of.
+
+        git holds one for milliseconds, and never removes one that it did not make.
+        """
+        for path in set(re.findall(r"Unable to create '(.*\.lock)': File exists", said)):
+            if path.endswith("/packed-refs.lock"):
+                _break_lock(path, _STALE_PACKED_REFS_SECONDS)
+            elif any(ref in path for ref in refs):
+                _break_lock(path, _STALE_LOCK_SECONDS)
+
+    def drop(self, commit: str) -> None:
+        """Notes a commit for the next `sweep`, which may be another process's."""
+        (self._path / f"{_DROPPED}{commit}").touch()
+
+    def sweep(self) -> None:
+        """Deletes the objects of the noted commits and their ancestors, unless a ref needs them.
+
+        `git gc --prune=now` would also take the owner's unreferenced work, and the objects of a
+        push that is under way. Here, such a push is in a pack that git keeps until it has landed.
+        """
+        with _locked(self._path, wait=True):
+            notes = list(self._path.glob(f"{_DROPPED}*"))
+            if not notes:
+                return
+            # Once deleting has begun the history cannot be walked, so the list outlives a kill.
+            listing = self._path / "stateward-sweeping"
+            commits = self._ancestry([note.name.removeprefix(_DROPPED) for note in notes])
+            dead = set(listing.read_text().split() if listing.exists() else ())
+            dead |= self._objects("--no-walk", "--missing=allow-any", "--stdin", stdin=commits)
+            (draft := listing.with_suffix(".new")).write_text("\n".join(dead))
+            draft.replace(listing)
+            self._run(*_REPACK, "-A")  # Takes all that no ref needs out of the packs.
+            if any(self._path.glob("objects/info/commit-graph*")):
+                self._run("commit-graph", "write", "--reachable")
+            dead -= self._objects("--all", "--reflog", "--indexed-objects")
+            for oid in dead:
+                (self._path / "objects" / oid[:2] / oid[2:]).unlink(missing_ok=True)
+            for done in (listing, *notes):
+                done.unlink()
+
+    def _ancestry(self, waiting: list[str]) -> bytes:
+        """`git rev-list` would fail at a parent that an earlier sweep has deleted."""
+        found: set[str] = set()
+        with closing(Objects(self._path, self._git, str(self._path))) as objects:
+            while waiting:
+                if (oid := waiting.pop()) not in found and (data := objects.read(oid, b"commit")):
+                    found.add(oid)
+                    waiting += re.findall(
+                        r"(?m)^parent (\w+)", data.decode("latin-1").split("\n\n")[0]
+                    )
+        return "".join(f"{oid}\n" for oid in found).encode()
+
+    def _objects(self, *arguments: str, stdin: bytes = b"") -> set[str]:
+        listed = self._run("rev-list", "--objects", "--no-object-names", *arguments, stdin=stdin)
+        return set(listed.decode().split())
+
+    def _run(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        done = self._git.run(*arguments, stdin=stdin)
+        if done.returncode:
+            said = " ".join(done.stderr.decode(errors="replace").split())[:600]
+            raise StateServiceUnavailableError(
+                f"The dropped history is still in {self._path}, because git {arguments[0]} failed "
+                f"({said}). Run the command again."
+            )
+        return done.stdout
+
+
+@contextmanager
+def _locked(path: str | Path, *, wait: bool) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _break_lock(path: str, seconds: float) -> None:
+    # Of several writers that find it, only one may remove it, or a live lock would go next.
+    with suppress(FileNotFoundError), _locked(path, wait=True) as descriptor:
+        found = os.fstat(descriptor)
+        if time.time() - found.st_mtime > seconds and os.path.samestat(found, os.stat(path)):
+            os.unlink(path)
