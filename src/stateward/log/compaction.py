@@ -73,7 +73,13 @@ def _compact(log: Log, stream: Stream[Fold], rewrite: bool) -> int:
         condemned = sorted(before - needed - stream.fold.blobs())
         return [Record(Snapshot(start.position, start.hash, live.blobs, segments, condemned))]
 
-    landed = stream.append(decide)
+    try:
+        landed = stream.append(decide)
+    except CompactedError:
+        # The compaction that came first may be an erasure's, and these would keep its value.
+        for unused in (*live.blobs, *past.blobs):
+            log.backend.trim(unused.name, 1)
+        raise
     assert landed
     log.backend.trim(name, start.position)
     for blob in landed.records[0].payload.condemned:

@@ -12,6 +12,7 @@ from stateward.memory.client import default_caller
 from stateward.memory.index import Index
 from stateward.runs import retention
 from stateward.runs.fold import RunFold
+from stateward.upkeep.history import drop_history, require_no_copy
 from stateward.upkeep.streams import Progress, attempts
 from stateward.values import check_name
 
@@ -48,4 +49,6 @@ def erase(engine: Engine, key: str, progress: Progress | None = None) -> int:
         elif attempt.stream.head().compacted and not is_compact(log, attempt.stream.name):
             compact(log, attempt.stream.name, RunFold)  # An erasure may have been killed in it.
     compact(log, MAIN, Index)
+    drop_history(engine, f"the erased values of {key!r}")
+    require_no_copy(engine, key)
     return holders

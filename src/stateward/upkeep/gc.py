@@ -6,11 +6,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stateward.engine import Engine
+from stateward.errors import StateAccessDeniedError
 from stateward.log.compaction import compact, is_compact
 from stateward.log.log import MAIN
 from stateward.log.records import Pin, Record, Withdrawal
 from stateward.runs import retention
 from stateward.runs.attempt import Attempt
+from stateward.upkeep.history import drop_history
 from stateward.upkeep.streams import Progress, fold_of
 
 _BATCH = 5000
@@ -20,6 +22,8 @@ class Collected(Struct):
     expired_facts: int = 0
     compacted_streams: int = 0
     dropped_payloads: int = 0
+    notes: list[str] = []
+    """What it had to leave, and why."""
 
 
 def gc(engine: Engine, older_than: float = 0, progress: Progress | None = None) -> Collected:
@@ -39,6 +43,10 @@ def gc(engine: Engine, older_than: float = 0, progress: Progress | None = None) 
                 progress(name)
             done.dropped_payloads += compact(log, name, fold_of(name))
             done.compacted_streams += 1
+    try:
+        drop_history(engine, "all that gc has dropped")
+    except StateAccessDeniedError as error:
+        done.notes.append(str(error))
     return done
 
 

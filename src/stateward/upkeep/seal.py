@@ -2,6 +2,7 @@
 
 from stateward.engine import Engine
 from stateward.log.compaction import compact
+from stateward.upkeep.history import drop_history
 from stateward.upkeep.streams import Progress, attempts, fold_of
 
 
@@ -22,3 +23,4 @@ def seal(engine: Engine, progress: Progress | None = None) -> None:
             compact(log, name, fold_of(name))
     finally:
         log.codec.sealing = False
+    drop_history(engine, "the state as it was before it was sealed")

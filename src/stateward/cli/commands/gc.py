@@ -3,7 +3,7 @@ import click
 from stateward._util.clock import seconds
 from stateward._util.wording import count
 from stateward.cli.options import as_json, with_engine
-from stateward.cli.output import progress, show, show_json
+from stateward.cli.output import progress, say, show, show_json
 from stateward.engine import Engine
 from stateward.upkeep.gc import gc
 
@@ -31,3 +31,5 @@ def command(engine: Engine, older_than: str, as_json: bool) -> None:
         f"expired {count(done.expired_facts, 'fact')} and "
         f"dropped {count(done.dropped_payloads, 'payload')}."
     )
+    for note in done.notes:
+        say(note)

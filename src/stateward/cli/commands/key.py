@@ -29,8 +29,8 @@ def seal(engine: Engine) -> None:
     with progress("Sealing stream") as tick:
         sealing.seal(engine, tick)
     say("The store is sealed. Every client now needs the key.")
-    if engine.log.backend.guarantees.browsable:
-        say("Git history still has the plain state. Copy the store to a new branch to shed it.")
+    if engine.log.backend.guarantees.versioned:
+        say("Older clones keep the plain state, and so may the host until it cleans up.")
 
 
 @command.command()

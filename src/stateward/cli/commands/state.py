@@ -275,8 +275,8 @@ def erase(engine: "Engine", key: str) -> None:
     with progress("Searching run") as tick:
         runs = erase(engine, key, tick)
     say(f"Erased {key!r} from the store, and from {count(runs, 'run')}.")
-    if engine.log.backend.guarantees.browsable:
-        say("Git history, or an issue's edit history, still has it: see the docs on erasure.")
+    if engine.log.backend.guarantees.versioned:
+        say("New clones lack it. Older clones keep it, and so may the host until it cleans up.")
 
 
 def show_findings(findings: list[Finding], empty: str = "") -> None:

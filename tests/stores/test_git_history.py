@@ -1,0 +1,196 @@
+"""`gc`, erasure and sealing drop the branch's history, with real git."""
+
+import os
+import random
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from support.cli import cli, cli_json
+from support.git import GitServer, bare, commit, git
+from support.settings import KEY
+
+import stateward
+from stateward import stores
+from stateward.stores.git import disk
+
+VALUE = b"made-up.person@example.com"
+
+
+@pytest.fixture
+def remote(monkeypatch):
+    remote = bare("remote.git")
+    monkeypatch.setenv("STATEWARD_STORE", f"git+file://{remote}")
+    return remote
+
+
+def save(key="customer", value=VALUE):
+    cli("state", "save", key, "--source", "form", input=b'"%b"' % value)
+
+
+def objects(repository):
+    command = ["git", "-C", repository, "cat-file", "--batch-all-objects", "--batch"]
+    return subprocess.run(command, capture_output=True, check=True).stdout
+
+
+def cloned(url):
+    git(".", "clone", "--quiet", "--mirror", url, folder := os.urandom(4).hex())
+    return objects(folder)
+
+
+def test_an_erased_value_is_in_no_clone_and_no_cache(remote, monkeypatch, tmp_path):
+    git(commit("work", {"a.txt": "code"}), "push", remote, "main")
+    code = git(remote, "rev-parse", "main")
+    unreferenced = git(remote, "commit-tree", "-m", "Lost work", "main^{tree}")
+    save()
+    save("other", b"kept")
+    git(remote, "gc", "--quiet")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("XDG_CACHE_HOME", str(tmp_path / "other-cache"))
+        other = stateward.open()
+        assert other.memory.get_state("customer")
+    assert VALUE in cloned(remote)
+
+    cli("state", "erase", "customer")
+    assert VALUE not in cloned(remote)  # A clone by path takes unreferenced objects too.
+    with other:
+        assert other.memory.get_state("customer") is None
+        other.memory.put("later", 1, source="form")
+    copies = list(tmp_path.rglob("stateward/git/*/*.git"))
+    assert copies and not any(VALUE in objects(copy) for copy in copies)
+    assert git(remote, "rev-parse", "main") == code
+    git(remote, "cat-file", "-e", unreferenced)
+    git(remote, "fsck", "--strict")
+    assert "kept" in cli("state", "load", "other").stdout
+
+
+def test_sealing_leaves_no_plain_state_in_a_clone_over_http(remote, monkeypatch):
+    with GitServer(remote.parent) as server:
+        monkeypatch.setenv("STATEWARD_STORE", f"git+{server.url}/remote.git")
+        save()
+        monkeypatch.setenv("STATE_ENCRYPTION_KEY", KEY)
+        cli("key", "seal")
+        assert VALUE not in cloned(f"{server.url}/remote.git")
+
+
+def test_where_force_pushes_are_refused_erasure_fails_and_gc_says_so(remote):
+    save()
+    git(remote, "config", "receive.denyNonFastForwards", "true")
+    assert "Allow force-pushes" in cli("state", "erase", "customer", status=5).stderr
+    assert "Allow force-pushes" in cli_json("gc")["notes"][0]
+    git(remote, "config", "receive.denyNonFastForwards", "false")
+    cli("state", "erase", "customer")
+    assert VALUE not in cloned(remote)
+
+
+def test_erasure_names_each_copy_of_the_store_that_has_the_value(remote):
+    save("first", b"harmless")
+    git(remote, "tag", "before", "stateward")
+    save()
+    git(remote, "tag", "--message=Backup", "backup", "stateward")
+    cli("copy", f"git+{remote}", f"git+{remote}?branch=second")
+    cli("state", "save", "customer", "--source=s", f"--store=git+{remote}?branch=own", input="1")
+    said = " ".join(cli("state", "erase", "customer", status=5).stderr.split())
+    assert "gets: refs/heads/second, refs/tags/backup." in said
+    git(remote, "tag", "--delete", "backup")
+    cli("state", "erase", "customer", "--store", f"git+{remote}?branch=second")
+    assert VALUE not in cloned(f"file://{remote}")
+
+
+def test_gc_keeps_the_history_from_which_a_damaging_edit_can_be_undone(remote):
+    with stateward.open() as state, state.run("r") as run:
+        run.step("one", int, 1)
+    git(".", "clone", "--quiet", "--branch=stateward", remote, "edit")
+    last = max(Path("edit").glob(".gh-aw/state/runs/*/*/*")).relative_to("edit")
+    git(commit("edit", {last: None}), "push", "--quiet")
+    save()
+    cli("gc", "--older-than", "1d", status=5)
+    git(remote, "merge-base", "--is-ancestor", git("edit", "rev-parse", "HEAD~"), "stateward")
+
+
+def test_history_is_dropped_without_fetching_large_files(remote, monkeypatch, tmp_path):
+    large = random.Random(0).randbytes(200_000)
+    with closing(stores.connect(f"git+{remote}")) as store:
+        store.save("blobs/a", 0, large)
+        store.save("main", 0, b"1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
+    with closing(stores.connect(f"git+{remote}")) as store:
+        store.drop_history(pytest.fail)
+        assert git(remote, "rev-list", "--count", "stateward") == "1"
+        assert store.load("blobs/a", 0, 1).commits == [large]
+
+
+def test_a_write_that_lands_just_before_the_force_push_is_kept(remote):
+    with (
+        GitServer(remote.parent) as server,
+        closing(stores.connect(f"git+{server.url}/remote.git")) as collector,
+        closing(stores.connect(f"git+{remote}")) as writer,
+    ):
+        writer.save("main", 0, b"1")
+        writer.save("main", 1, b"2")
+        late = [b"3"]
+
+        def write_first(handler):
+            if handler.command == "POST" and "receive-pack" in handler.path and late:
+                writer.save("main", 2, late.pop())
+
+        server.before = write_first
+        collector.drop_history(pytest.fail)
+        writer.save("main", 3, b"4")
+        assert collector.load("main", 0, 9).commits == [b"1", b"2", b"3", b"4"]
+    assert git(remote, "rev-list", "--count", "stateward") == "2"
+
+
+COLLECTOR = """
+import sys
+from stateward import stores
+store = stores.connect(sys.argv[1])
+while True:
+    head = store.load("junk", 0, 0).head
+    store.save("junk", head, b"dropped %d" % head)
+    store.trim("junk", head + 1)
+    print(flush=True)
+    store.drop_history(sys.exit)
+"""
+
+
+def test_collectors_killed_beside_a_writer_lose_nothing(remote, monkeypatch):
+    monkeypatch.setattr(disk, "_STALE_LOCK_SECONDS", 1)
+    dice, written = random.Random(1), []
+    command = [sys.executable, "-c", COLLECTOR, f"git+{remote}"]
+    with closing(stores.connect(f"git+{remote}")) as store:
+        for _ in range(3):
+            with psutil.Popen(command, stdout=subprocess.PIPE) as victim:
+                assert victim.stdout.readline()
+                for _ in range(3):
+                    written.append(dice.randbytes(20))
+                    store.save("main", len(written) - 1, written[-1])
+                time.sleep(dice.uniform(0, 0.1))
+                victim.kill()
+        store.drop_history(pytest.fail)
+        assert store.load("main", 0, 99).commits == written
+    git(remote, "fsck", "--strict")
+    assert b"dropped " not in cloned(f"file://{remote}")
+
+
+def test_a_sweep_that_was_killed_is_finished_by_the_next(remote, monkeypatch):
+    save()
+    unlink, deleted = Path.unlink, []
+
+    def die_after_some(path, **options):
+        if path.is_relative_to(remote / "objects") and len(deleted) == 12:
+            raise KeyboardInterrupt
+        deleted.extend([path] * path.is_relative_to(remote / "objects"))
+        unlink(path, **options)
+
+    with monkeypatch.context() as dying, suppress(KeyboardInterrupt), stateward.open() as state:
+        dying.setattr(Path, "unlink", die_after_some)
+        state.erase("customer")
+    assert len(deleted) == 12
+    cli("gc")
+    assert VALUE not in objects(remote)
+    assert not git(remote, "fsck", "--unreachable")
