@@ -110,6 +110,6 @@ def test_checkpoints_are_listed_loaded_and_deleted(storage):
 
 def test_what_only_pickle_could_keep_is_refused(storage):
     checkpoint = WorkflowCheckpoint("a", "hash", state={"guard": threading.Event()})
-    with pytest.raises(stateward.InvalidInputError, match=r"\['guard'\], of type Event"):
+    with pytest.raises(stateward.InvalidInputError, match=r"\['guard'\]: its type is Event"):
         asyncio.run(storage().save(checkpoint))
     assert asyncio.run(storage().list_checkpoint_ids(workflow_name="a")) == []

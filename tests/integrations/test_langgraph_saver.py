@@ -228,7 +228,7 @@ def test_arrays_come_back(saver):
 
 
 def test_what_cannot_be_stored_is_named(saver):
-    with pytest.raises(InvalidInputError, match=r"log.*\[0\]\['file'\], of type module"):
+    with pytest.raises(InvalidInputError, match=r"log.*\[0\]\['file'\]: its type is module"):
         chain(says({"file": sys})).compile(saver()).invoke({"log": []}, THREAD)
 
 

@@ -1,9 +1,6 @@
+import collections
 import copy
-import dataclasses
-import datetime
-import enum
 import json
-from pathlib import Path
 
 import msgspec
 import pydantic
@@ -12,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stateward import InvalidInputError, StateIntegrityError
-from stateward.values import check_name, dumps, encode, fingerprint, loads, rebuild, to_json
+from stateward.values import check_name, dumps, encode, fingerprint, loads, to_json
 from stateward.values.delta import diff, patch
 
 text = st.text(st.characters(), max_size=6) | st.sampled_from(["$bytes", "$dict", "a\ud800b", "\0"])
@@ -79,10 +76,6 @@ def test_a_delta_cannot_multiply_its_base():
         patch([1, 2], ["list", [["copy", 0, 2], ["copy", 0, 2]]])
 
 
-class Colour(enum.StrEnum):
-    RED = "red"
-
-
 def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
@@ -90,13 +83,11 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("bad", "why"),
     [
-        (float("nan"), "nan"),
-        (float("inf"), "inf"),
-        ((1, 2), "tuple"),
-        ({1}, "set"),
-        ({1: 2}, "key 1"),
-        (Colour.RED, "Colour"),
-        (datetime.date(2026, 1, 1), "date"),
+        (object(), "its type is object"),
+        (iter([]), "list of its items"),
+        (type("Tags", (list,), {})(), r"store list\(...\)"),
+        (collections.defaultdict(lambda: 1), "factory"),
+        (pydantic.SecretStr("hunter2"), "SecretStr"),
         (nested(99), "nested"),
     ],
 )
@@ -121,50 +112,6 @@ def test_limits():
     for name in ("", "键" * 342, "a\0", "\ud800", None):
         with pytest.raises(InvalidInputError):
             check_name(name, "key")
-
-
-class Address(pydantic.BaseModel):
-    city: str
-    since: datetime.datetime
-
-
-@dataclasses.dataclass
-class Order:
-    size: tuple[int, int]
-    colour: Colour
-    label: bytes
-    to: list[Address]
-    counts: dict[int, str]
-
-
-def test_models_are_rebuilt_only_as_the_declared_type():
-    to = [Address(city="上海", since=datetime.datetime(2026, 1, 1))]
-    order = Order((1, 2), Colour.RED, b"\xff", to, {1: "a"})
-    raw = dumps(order)
-    assert b"Order" not in bytes(raw)
-    assert type(loads(raw)) is dict
-    assert rebuild(loads(raw), Order) == order
-    with pytest.raises(InvalidInputError, match="does not fit"):
-        rebuild(loads(raw), Address)
-
-
-def test_a_fingerprint_sees_content_and_ignores_identity():
-    assert fingerprint([{"a": 1, "b": 2}, object()]) == fingerprint([{"b": 2, "a": 1}, object()])
-    different = [
-        1,
-        True,
-        1.0,
-        "1",
-        b"1",
-        [1],
-        {1},
-        {"1": 1},
-        Path("a"),
-        Path("b"),
-        None,
-        Colour.RED,
-    ]
-    assert len({fingerprint(value) for value in different}) == len(different)
 
 
 def test_json_for_people_keeps_text_and_stays_valid():

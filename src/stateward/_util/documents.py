@@ -84,9 +84,12 @@ def parse_json(data: bytes | str, where: str) -> Any:
             found[key] = value
         return found
 
+    def refuse(word: str) -> None:
+        raise ValueError(f"{word} is not JSON")
+
     text = decode(data, where)
     try:
-        return json.loads(text, object_pairs_hook=unique, parse_float=exact)
+        return json.loads(text, object_pairs_hook=unique, parse_float=exact, parse_constant=refuse)
     except RecursionError:
         raise InvalidInputError(f"{where} is nested too deeply.") from None
     except json.JSONDecodeError as error:

@@ -69,6 +69,14 @@ def find(text: str) -> Secret | None:
     return next((piece for piece in split(text) if isinstance(piece, Secret)), None)
 
 
+def may_hold_variable(text: str) -> bool:
+    """False if `split` would name no variable. Quicker, since it looks for no shapes."""
+    known = _known()
+    return any(map(text.__contains__, known.spellings)) or any(
+        map(text.__contains__, known.in_base64)
+    )
+
+
 def fill(variable: str, form: str = "") -> str | None:
     """The text of a `Secret`, made from the variable's value now. None if it cannot be."""
     part, _, encoding = form.partition(":")

@@ -16,7 +16,7 @@ with needs("agent-framework", "The Agent Framework integration"):
     import agent_framework as framework
     from agent_framework import WorkflowCheckpoint, WorkflowCheckpointException
 
-    from stateward.values.objects import Codec
+    from stateward.values.codec import Codec
 
 if TYPE_CHECKING:
     from stateward import State

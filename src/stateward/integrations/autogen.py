@@ -27,7 +27,7 @@ with needs("autogen", "The AutoGen integration"):
     from autogen_core.model_context import ChatCompletionContext
     from autogen_core.models import UserMessage
 
-    from stateward.values.objects import Codec
+    from stateward.values.codec import Codec
 
 if TYPE_CHECKING:
     from stateward import State

@@ -15,7 +15,7 @@ from stateward.memory.gate import Gate
 from stateward.memory.lineage import Standing
 from stateward.memory.policy import Rule
 from stateward.memory.types import AgentContext
-from stateward.values import loads
+from stateward.values import as_json, loads
 
 Change = Fact | Withdrawal
 Write = tuple[Change, AgentContext]
@@ -101,7 +101,7 @@ class Batch:
         key = change.key
         self.require_standing(change)
         if rule.schema is not None:
-            rule.check_value(key, loads(change.value))
+            rule.check_value(key, as_json(loads(change.value)))
         rivals = self._rivals(change, covering, current)
         outranked = any(covering.rank(r.source) < covering.rank(change.source) for r in rivals)
         if current and outranked:

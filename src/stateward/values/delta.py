@@ -5,6 +5,7 @@ A delta is JSON, with packed values inside:
     ["same"]
     ["set", value]
     ["text", suffix]                       the old text, continued
+    ["in", delta]                          a change to the body of a tagged value
     ["dict", [[key, delta], ...], [key]]   keys changed or added; keys removed
     ["list", [part, ...]]                  each ["copy", from, to], ["edit", index, delta]
                                            or ["add", value]
@@ -13,98 +14,133 @@ A delta is JSON, with packed values inside:
 from typing import Any
 
 from stateward.errors import InvalidInputError, StateIntegrityError
-from stateward.values import MAX_NESTING, is_model, pack, unpack
+from stateward.values.packing import MAX_NESTING, TWO_LEVELS, Packer, Tagged, pack, unpack
+from stateward.values.reading import Reader
+from stateward.values.references import REFERENCES
 
 Delta = list[Any]
 
 
-def diff(old: Any, new: Any, depth: int = 0) -> Delta:
-    """`old` came from `patch`, so nobody else can have changed it."""
+def diff(old: Any, new: Any, depth: int = 0, packer: Packer | None = None) -> Delta:
+    """`old` is a tree that came from `patch`, so nobody else can have changed it."""
+    packer = packer or (Packer() if depth >= 0 else Packer(room=float("inf")))
     try:
-        return _diff(old, new, depth)
+        return _Differ(packer).diff(old, new, depth)
     except InvalidInputError:
-        pack(new, depth)  # Raises the same error with the whole path.
+        packer.tree(new, depth)  # Raises the same error with the whole path.
         raise
 
 
-def _diff(old: Any, new: Any, depth: int) -> Delta:
-    kind = type(new)
-    if kind is not type(old) or depth >= MAX_NESTING:
-        if type(old) is dict and is_model(new):
-            return _diff(old, unpack(pack(new, depth)), depth)
-    elif kind is list:
-        return _diff_list(old, new, depth)
-    elif kind is dict:
-        return _diff_dict(old, new, depth)
-    elif same(old, new):
-        return ["same"]
-    elif kind is str and len(old) > 100 and new.startswith(old):
-        return ["text", pack(new[len(old) :])]
-    return ["set", pack(new, depth)]
+class _Differ:
+    def __init__(self, packer: Packer) -> None:
+        self._pack = packer.pack
+        self._tree = packer.tree
+        self._secrets = packer.secrets
 
+    def diff(self, old: Any, new: Any, depth: int) -> Delta:
+        if type(old) is Tagged and old.kind in REFERENCES and self._same(old, new):
+            return ["same"]
+        if type(old) is Tagged and type(new) is not Tagged:
+            new = self._tree(new, depth)
+        kind = type(new)
+        if kind is not type(old) or depth >= MAX_NESTING:
+            pass
+        elif kind is list:
+            return self._diff_list(old, new, depth)
+        elif kind is dict:
+            return self._diff_dict(old, new, depth)
+        elif self._same(old, new):
+            return ["same"]
+        elif (
+            kind is str
+            and len(old) > 100
+            and new.startswith(old)
+            and not self._hide(new[max(0, len(old) - 10_000) :])
+        ):
+            return ["text", self._pack(new[len(old) :])]
+        elif (
+            kind is Tagged
+            and old.kind == new.kind not in REFERENCES
+            and type(new.body) in (list, dict)
+        ):
+            return ["in", self.diff(old.body, new.body, depth - (new.kind in TWO_LEVELS))]
+        return ["set", self._pack(new, depth)]
 
-def _diff_dict(old: dict[str, Any], new: dict[str, Any], depth: int) -> Delta:
-    kept = [key for key in old if key in new]
-    if list(new)[: len(kept)] != kept or any(type(key) is not str for key in new):
-        return ["set", pack(new, depth)]
-    changes = []
-    for key, item in new.items():
-        change = _diff(old[key], item, depth + 1) if key in old else ["set", pack(item, depth + 1)]
-        if change != ["same"]:
-            changes.append([pack(key), change])
-    removed = [pack(key) for key in old if key not in new]
-    return ["dict", changes, removed] if changes or removed else ["same"]
+    def _diff_dict(self, old: dict[str, Any], new: dict[str, Any], depth: int) -> Delta:
+        kept = [key for key in old if key in new]
+        if list(new)[: len(kept)] != kept or any(type(key) is not str for key in new):
+            return ["set", self._pack(new, depth)]
+        if len(new) > len(kept) and self._hide("\0".join(list(new)[len(kept) :])):
+            return ["set", self._pack(new, depth)]
+        changes = []
+        for key, item in new.items():
+            if key not in old:
+                changes.append([self._pack(key), ["set", self._pack(item, depth + 1)]])
+            elif (change := self.diff(old[key], item, depth + 1)) != ["same"]:
+                changes.append([pack(key), change])
+        removed = [pack(key) for key in old if key not in new]
+        return ["dict", changes, removed] if changes or removed else ["same"]
 
+    def _diff_list(self, old: list[Any], new: list[Any], depth: int) -> Delta:
+        start = self._run(old, 0, new, 0)
+        if start == len(old) == len(new):
+            return ["same"]
+        parts: list[Any] = [["copy", 0, start]] if start else []
+        at = index = start
+        # Looking ahead finds what follows a cut. The budget keeps a rewrite of the list linear.
+        looks = 3 * len(old)
+        while index < len(new):
+            item = new[index]
+            if at < len(old) and type(old[at]) is Tagged:
+                item = self._tree(item, depth + 1)
+            ahead = range(at, min(len(old), at + max(looks, 1)))
+            found = next((i for i in ahead if self._same(old[i], item)), None)
+            looks -= len(ahead) if found is None else found - at
+            if found is not None:
+                length = self._run(old, found, new, index)
+                parts.append(["copy", found, found + length])
+                at, index = found + length, index + length
+            elif at < len(old) and len(new) - index >= len(old) - at and at == index:
+                parts.append(["edit", at, self.diff(old[at], item, depth + 1)])
+                at, index = at + 1, index + 1
+            else:
+                parts.append(["add", self._pack(item, depth + 1)])
+                index += 1
+        return ["list", parts]
 
-def _diff_list(old: list[Any], new: list[Any], depth: int) -> Delta:
-    start = _run(old, 0, new, 0)
-    if start == len(old) == len(new):
-        return ["same"]
-    parts: list[Any] = [["copy", 0, start]] if start else []
-    at = index = start
-    # Looking ahead finds what follows a cut. The budget keeps a rewrite of the whole list linear.
-    looks = 3 * len(old)
-    while index < len(new):
-        ahead = range(at, min(len(old), at + max(looks, 1)))
-        found = next((i for i in ahead if same(old[i], new[index])), None)
-        looks -= len(ahead) if found is None else found - at
-        if found is not None:
-            length = _run(old, found, new, index)
-            parts.append(["copy", found, found + length])
-            at, index = found + length, index + length
-        elif at < len(old) and len(new) - index >= len(old) - at and at == index:
-            parts.append(["edit", at, _diff(old[at], new[index], depth + 1)])
-            at, index = at + 1, index + 1
-        else:
-            parts.append(["add", pack(new[index], depth + 1)])
-            index += 1
-    return ["list", parts]
+    def _hide(self, text: str | bytes) -> list[Any] | None:
+        return self._secrets.hide(text) if self._secrets else None
 
+    def _run(self, old: list[Any], at: int, new: list[Any], index: int) -> int:
+        """How many items are the same from these two places on."""
+        length = 0
+        for was, now in zip(old[at:], new[index:], strict=False):
+            if was is not now and not self._same(was, now):
+                break
+            length += 1
+        return length
 
-def _run(old: list[Any], at: int, new: list[Any], index: int) -> int:
-    """How many items are the same from these two places on."""
-    length = 0
-    for was, now in zip(old[at:], new[index:], strict=False):
-        if was is not now and not same(was, now):
-            break
-        length += 1
-    return length
-
-
-def same(old: Any, new: Any) -> bool:
-    """Stricter than `==`, for which 1, 1.0 and True are equal and key order is nothing."""
-    kind = type(old)
-    if kind is not type(new):
-        return kind is dict and is_model(new) and same(old, unpack(pack(new)))
-    if kind is dict:
-        for key in old:
-            # The copy shares its strings with the caller's value, so `is` usually settles it.
-            if key not in new or (old[key] is not new[key] and not same(old[key], new[key])):
-                return False
-        return [*old] == [*new]
-    if kind is list:
-        return len(old) == len(new) == _run(old, 0, new, 0)
-    return bool(repr(old) == repr(new) if kind is float else old == new)
+    def _same(self, old: Any, new: Any) -> bool:
+        """Stricter than `==`, for which 1, 1.0 and True are equal and key order is nothing."""
+        kind = type(old)
+        if kind is Tagged and type(new) in (str, bytes):
+            return old.kind in REFERENCES and old.body == self._hide(new)
+        if kind is Tagged:
+            new = new if type(new) is Tagged else self._tree(new)
+            return type(new) is Tagged and old.kind == new.kind and self._same(old.body, new.body)
+        if kind is not type(new):
+            return False
+        if kind is dict:
+            for key in old:
+                # The copy shares its strings with the caller's value, so `is` usually settles it.
+                if key not in new or (
+                    old[key] is not new[key] and not self._same(old[key], new[key])
+                ):
+                    return False
+            return [*old] == [*new]
+        if kind is list:
+            return len(old) == len(new) == self._run(old, 0, new, 0)
+        return bool(repr(old) == repr(new) if kind is float else old == new)
 
 
 def patch(old: Any, delta: Delta) -> Any:
@@ -123,6 +159,8 @@ def _patch(old: Any, delta: Delta) -> Any:
             return unpack(value)
         case ["text", suffix]:
             return old + unpack(suffix)
+        case ["in", change] if old.kind not in REFERENCES:
+            return Tagged(old.kind, _patch(old.body, change))
         case ["dict", changes, removed]:
             mapping = old.copy()
             for key in map(unpack, removed):
@@ -157,8 +195,4 @@ def _patch_list(old: list[Any], parts: list[Any]) -> list[Any]:
 
 def clone(value: Any) -> Any:
     """A copy of what `patch` returned, for a caller who may change it."""
-    if type(value) is list:
-        return [clone(item) for item in value]
-    if type(value) is dict:
-        return {key: clone(item) for key, item in value.items()}
-    return value
+    return Reader().read(value)

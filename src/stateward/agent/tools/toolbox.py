@@ -91,7 +91,7 @@ class Toolbox:
     def _act(self, tool: Tool, given: dict[str, Any]) -> Observation:
         job = self._job
         # Recorded first, so that an attempt after a crash or an approval asks for the same.
-        arguments = job.run.step("arguments", lambda: tool.invoke(job, given))
+        arguments = job.run.step("arguments", lambda: tool.invoke(job, given), returns=dict)
         action = digest([tool.kind, arguments])
         if action in self._actions:
             return Observation(as_json({"already_done": self._actions[action]}))

@@ -9,7 +9,8 @@ import langchain_core.messages.utils  # noqa: F401
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.store.base import Item
 
-from stateward.values.objects import Codec, UnstorableError
+from stateward.values.codec import Codec
+from stateward.values.packing import unknown_type
 
 _SERIALIZER = JsonPlusSerializer(allowed_msgpack_modules=None)
 _LEFT_TO_LANGGRAPH = ("ipaddress", "numpy", "re")
@@ -58,11 +59,11 @@ class GraphCodec(Codec):
         if base := next((base for base in _BASES if isinstance(value, base)), None):
             return self._dump(base(value))
         if type(value).__module__ not in _LEFT_TO_LANGGRAPH:
-            raise UnstorableError(type(value))
+            raise unknown_type(type(value))
         try:
             return self.tagged("langgraph", _SERIALIZER.dumps_typed(value)[1])
         except TypeError:
-            raise UnstorableError(type(value)) from None
+            raise unknown_type(type(value)) from None
 
     def load_other(self, kind: str, value: Any) -> Any:
         if kind == "langgraph":

@@ -14,7 +14,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, RootModel, SecretStr, field_validator
 
 from stateward.errors import InvalidInputError, StateIntegrityError
-from stateward.values.objects import Codec
+from stateward.values.codec import Codec
 
 T = TypeVar("T")
 
@@ -164,7 +164,7 @@ def test_a_malformed_value_is_refused(stored):
 
 
 def test_a_secret_is_refused_with_its_path():
-    with pytest.raises(InvalidInputError, match=r"state\['a'\]\[0\]\['item'\], of type SecretStr"):
+    with pytest.raises(InvalidInputError, match=r"state\['a'\]\[0\]\['item'\]: .* is SecretStr"):
         Codec().dump({"a": [Box(Item=SecretStr("hunter2"))]}, "state")
 
 
