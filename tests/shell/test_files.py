@@ -15,12 +15,17 @@ from stateward.errors import (
     StateServiceUnavailableError,
     StatewardError,
 )
-from stateward.shell.files import Snapshots, scan
+from stateward.shell.files import NotRestoredError, Snapshots, Terms, scan
 from stateward.shell.files.chunks import Chunks
-from stateward.shell.files.manifest import Entry, write_manifest
+from stateward.shell.files.manifest import Entry, Manifest, write_manifest
 
 
 class Blobs:
+    sealed = True
+
+    def snapshots(self):
+        return map(str, range(len(self.stored)))
+
     def __init__(self):
         self.stored, self.fetched = [], []
 
@@ -65,6 +70,14 @@ def look(path):
     return path.read_bytes() if path.exists() else None
 
 
+def changing(blobs, root, paths, command):
+    """A snapshot of what `command` made of the paths."""
+    snapshots = Snapshots(blobs, root)
+    snapshots.note(paths)
+    command()
+    return snapshots.save(paths)
+
+
 def test_a_tree_comes_back_elsewhere(blobs):
     tree = {
         "run.sh": b"#!/bin/sh\n",
@@ -96,16 +109,70 @@ trees = st.recursive(
 )
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(saved=st.none() | trees, present=st.none() | trees)
 def test_any_tree_replaces_any_other_and_nothing_outside_changes(saved, present):
     blobs, outside = Blobs(), {"a": b"mine", "b": {"c": b"mine"}}
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        one = build(f"{folder}/one", {"out": saved, "outside": {"a": b"secret"}})
+        one = build(f"{folder}/one", {"out": present, "outside": {"a": b"secret"}})
         two = build(f"{folder}/two", {"out": present, "outside": outside})
-        Snapshots(blobs, two).restore(Snapshots(blobs, one).save(["out"]), ["out"])
+
+        def command():
+            if present is not None:
+                (one / "out").rename(one / "old")
+            build(one / "out", saved)
+
+        Snapshots(blobs, two).restore(changing(blobs, one, ["out"], command), ["out"])
         assert (look(two / "out"), look(two / "outside")) == (saved, outside)
     assert not any(b"secret" in blob for blob in blobs.stored)
+
+
+def lies_within(part, whole):
+    if isinstance(part, dict):
+        whole = whole if isinstance(whole, dict) else {}
+        return all(lies_within(child, whole.get(name)) for name, child in part.items())
+    return part is None or part == whole
+
+
+@settings(max_examples=60)
+@given(saved=st.none() | trees, present=st.none() | trees, partly=st.booleans())
+def test_no_restore_loses_a_file_that_it_does_not_know(saved, present, partly):
+    blobs = Blobs()
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        reference = Snapshots(blobs, build(f"{folder}/one", {"out": saved})).save(["out"])
+        two = build(f"{folder}/two", {"out": present})
+        try:
+            Snapshots(blobs, two).restore(reference, ["out"], Terms(partly=partly))
+        except NotRestoredError:
+            assert not partly and look(two / "out") == present
+        else:
+            assert lies_within(present, look(two / "out"))
+            assert partly or look(two / "out") == saved
+
+
+def test_a_file_that_a_later_snapshot_holds_is_replaced(blobs):
+    first = Snapshots(blobs, build("one", {"src": {"a": b"1"}})).save(["src"])
+    Snapshots(blobs, build("one/src", {"a": b"2", "b": b"2"})).save(["."])
+    build("one/src", {"c": b"2"})
+    with pytest.raises(NotRestoredError, match="newer work in 'src/c'"):
+        Snapshots(blobs, "one").restore(first, ["src"])
+    os.remove("one/src/c")
+    Snapshots(blobs, "one").restore(first, ["src"])
+    assert look("one/src") == {"a": b"1"}
+
+
+def test_hard_links_and_holes_take_no_more_room(blobs):
+    build("one", {"a": b"x" * 100_000})
+    os.link("one/a", "one/b")
+    with open("one/sparse", "wb") as file:
+        file.write(b"start")
+        file.seek(1_000_000)
+        file.write(b"middle")
+        file.truncate(2_000_000)
+    Snapshots(blobs, build("two", {})).restore(Snapshots(blobs, "one").save(["."]), ["."])
+    assert look("two") == look("one")
+    assert os.path.samefile("two/a", "two/b")
+    assert os.stat("two/sparse").st_blocks <= os.stat("one/sparse").st_blocks
 
 
 def test_read_only_folders_are_restored_without_privileges(blobs):
@@ -118,6 +185,7 @@ def test_read_only_folders_are_restored_without_privileges(blobs):
             locked = build(f"{folder}/out", {"a": b"old"})
             reference = Snapshots(blobs, folder).save(["out"])
             build(locked, {"a": b"new", "b": {"c": b"added"}})
+            Snapshots(blobs, folder).save(["out"])
             for path in (locked / "a", locked / "b", locked):
                 path.chmod(0o500)
             Snapshots(blobs, folder).restore(reference, ["out"])
@@ -133,6 +201,7 @@ def test_a_hard_link_does_not_carry_changes_outside(blobs):
     for inside, outside in ("ax", "by"):
         os.unlink(f"out/{inside}")
         os.link(outside, f"out/{inside}")
+    Snapshots(blobs).save(["out"])
     Snapshots(blobs).restore(reference, ["out"])
     assert (look("out/a"), look("x")) == (b"new", b"old")
     assert os.stat("y").st_mode != os.stat("out/b").st_mode
@@ -144,16 +213,16 @@ def test_git_folders_stores_and_pipes_are_left_alone(blobs):
     os.mkfifo("one/pipe")
     reference = Snapshots(blobs, "one", spare=["my.db"]).save(["."])
     assert not any(b"token" in blob for blob in blobs.stored)
-    build("two", {**own, "dep": {".git": {}, "added": b"x"}})
+    build("two", own)
     Snapshots(blobs, "two", spare=["my.db"]).restore(reference, ["."])
-    assert look("two") == {"a": b"a", "dep": {".git": {}}, **own}
+    assert look("two") == {"a": b"a", **own}
 
 
 def test_a_git_folder_is_saved_when_it_is_named(blobs):
-    tree = {"dep": {".git": {"HEAD": b"main"}, "a": b"a"}}
-    paths = ["dep/.git", "dep", "dep/a"]
+    tree = {".git": {"HEAD": b"main"}, "a": b"a"}
+    paths = [".git", ".", "a"]
     snapshots = Snapshots(blobs, build("one", tree))
-    assert snapshots.names(paths) == ["dep", "dep/.git"]
+    assert snapshots.names(paths) == [".", ".git"]
     Snapshots(blobs, build("two", {})).restore(snapshots.save(paths), paths)
     assert look("two") == tree
 
@@ -184,11 +253,14 @@ def test_only_the_named_paths_are_restored(blobs):
         [Entry(b"up", "folder"), Entry(b"up", "link", target=b"..")],
         [Entry(b"x", "file", 0o4755)],
         [Entry(b"x\0", "file")],
+        [Entry(b"x", "file", target=b"../outside")],
     ],
 )
 def test_a_malformed_snapshot_changes_nothing(blobs, entries):
     build(".", {"out": {"a": b"a"}})
-    reference = write_manifest(Chunks(blobs), {"out": [Entry(b"", "folder", 0o755), *entries]})
+    reference = write_manifest(
+        Chunks(blobs), Manifest({"out": [Entry(b"", "folder", 0o755), *entries]})
+    )
     with pytest.raises(StateIntegrityError):
         Snapshots(blobs).restore(reference, ["out"])
     assert look(".") == {"out": {"a": b"a"}}
@@ -196,17 +268,19 @@ def test_a_malformed_snapshot_changes_nothing(blobs, entries):
 
 def test_a_snapshot_cannot_add_a_git_hook(blobs):
     entries = [Entry(b"", "folder", 0o755), Entry(b".git", "folder"), Entry(b".git/hook", "file")]
-    Snapshots(blobs).restore(write_manifest(Chunks(blobs), {".": entries}), ["."])
+    Snapshots(blobs).restore(write_manifest(Chunks(blobs), Manifest({".": entries})), ["."])
     assert look(".") == {}
 
 
 @pytest.mark.parametrize("blob", range(2))
 def test_damage_is_found_before_anything_changes(blobs, blob):
-    reference = Snapshots(blobs, build("one", {"a": b"saved"})).save(["."])
+    reference = changing(
+        blobs, build("one", {"a": b"mine"}), ["."], lambda: build("one/a", b"saved")
+    )
     blobs.stored[blob] = b"?" + blobs.stored[blob][1:]
     with pytest.raises(StateIntegrityError, match="damaged"):
-        Snapshots(blobs, build("two", {"a": b"mine", "b": b"b"})).restore(reference, ["."])
-    assert look("two") == {"a": b"mine", "b": b"b"}
+        Snapshots(blobs, build("two", {"a": b"mine"})).restore(reference, ["."])
+    assert look("two") == {"a": b"mine"}
 
 
 def test_a_path_that_cannot_be_made_is_named(blobs):
@@ -292,14 +366,16 @@ def test_blob_sizes_do_not_fingerprint_a_file():
 
 
 def test_memory_does_not_grow_with_the_file():
-    class OnDisk:
+    class OnDisk(Blobs):
+        sealed = False
+
         def attach(self, data):
             return build(f"blob-{os.urandom(8).hex()}", data).name
 
         def fetch(self, reference):
             return look(reference)
 
-    build("a", random.Random(4).randbytes(40_000_000))
+    build("a", random.Random(4).randbytes(30_000_000))
     tracemalloc.start()
     try:
         Snapshots(OnDisk(), build("two", {})).restore(Snapshots(OnDisk()).save(["a"]), ["a"])

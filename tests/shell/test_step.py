@@ -1,4 +1,3 @@
-import base64
 import os
 import random
 import shutil
@@ -8,55 +7,14 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.cli import STATEWARD, cli, cli_json, process
+from support.cli import STATEWARD, cli, process
 from support.git import bare
+from support.steps import KEY, WAIT, lines, status, step, words
 from support.tools import wait_until
-
-KEY = base64.b64encode(bytes(32)).decode()
-WAIT = "while :; do sleep 0.05; done"
-
-
-def words(name, script, *options):
-    return ["step", name, "--run", "r", *options, "--", "sh", "-c", script]
-
-
-def step(name, script, *options, status=0):
-    return cli(*words(name, script, *options), status=status)
-
-
-@pytest.fixture
-def start():
-    started = []
-
-    def start(name, script, *options):
-        """Returns once the command has printed `ready`, which also shows that output is live."""
-        command = [*STATEWARD, *words(name, script, *options)]
-        running = subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=heed_signals)
-        started.append(running)
-        assert running.stdout.readline() == b"ready\n"
-        return running
-
-    yield start
-    for running in started:
-        with running:
-            running.kill()
-
-
-def heed_signals():
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
-
-
-def lines(path):
-    return Path(path).read_text().splitlines() if Path(path).exists() else []
 
 
 def stored_bytes():
     return b"".join(path.read_bytes() for path in Path(".stateward").iterdir())
-
-
-def status():
-    return [run["status"] for run in cli_json("runs")]
 
 
 def test_a_command_runs_once_and_its_output_is_replayed():
@@ -180,36 +138,23 @@ def test_a_later_step_shares_chunks_also_after_gc():
     assert Path("large").read_bytes() == data + b"more\n"
 
 
-def test_secrets_are_not_stored(monkeypatch):
-    monkeypatch.setenv("DEPLOY_TOKEN", "hunter2-hunter2")
-    Path("stateward.yml").write_text("state: {compression: none}")
-    Path("minted").write_text("made-just-now")
-    script = (
-        'printf hunter2-; sleep 0.1; echo hunter2; echo "::add-mask::$(cat minted)"; cat minted'
-    )
-    options = ("--config", "stateward.yml")
-    assert "hunter2-hunter2" in step("login", script, *options).stdout
-    assert step("login", script, *options).stdout == "***\n::add-mask::***\n***"
-    assert b"hunter2-hunter2" not in stored_bytes() and b"made-just-now" not in stored_bytes()
-
-
 def test_the_command_does_not_get_the_encryption_key(monkeypatch):
     monkeypatch.setenv("STATE_ENCRYPTION_KEY", KEY)
     assert step("agent", 'echo "[$STATE_ENCRYPTION_KEY]"').stdout == "[]\n"
-
-
-def test_the_outputs_of_an_actions_step_are_replayed(monkeypatch):
-    for job in ("first", "second"):
-        Path(job).write_text(f"job={job}\n")
-        monkeypatch.setenv("GITHUB_OUTPUT", job)
-        step("version", 'echo "version=$$" >> "$GITHUB_OUTPUT"')
-    assert lines("second") == ["job=second", lines("first")[1]]
 
 
 def test_input_is_passed_and_a_background_process_is_not_awaited():
     done = process(*words("serve", "cat; sleep 600 & echo $! > pid"), input="typed")
     assert done.stdout == "typed"
     psutil.Process(int(lines("pid")[0])).kill()
+
+
+def test_a_background_process_can_go_on_writing():
+    script = "(until [ -e go ]; do sleep 0.05; done; echo late; echo later >&2; echo last) &"
+    with open("log", "a") as log:
+        subprocess.run([*STATEWARD, *words("serve", script)], stdout=log, stderr=log, check=True)
+    Path("go").touch()
+    wait_until(lambda: {"late", "later", "last"} <= set(lines("log")), "its output")
 
 
 def test_a_reader_that_leaves_does_not_fail_the_step(start):

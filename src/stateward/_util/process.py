@@ -4,17 +4,23 @@ Such a group would outlive a SIGKILL of this process and race with the next atte
 has a watchdog that kills the group if this process dies first.
 """
 
+import math
 import os
+import select
 import signal
+import stat
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
 _WATCHDOG = 'read group || exit; read finished || kill -s KILL -- "-$group"'
 _PIPE_BYTES = 1024 * 1024
+_LINGER_SECONDS = 1
+_SILENT_SECONDS = 2
 
 
 class Group(subprocess.Popen[bytes]):
@@ -64,13 +70,16 @@ class Child(Group):
         outputs = enumerate((self.stdout, self.stderr), 1)
         self._pumps = [_Pump(number, pipe, on_output) for number, pipe in outputs if pipe]
 
-    def close(self) -> None:
-        """Waits for the last output. What a finished command left in the background may go on."""
+    def close(self, *, relay: bool = False) -> None:
+        """Waits for the last output. What a finished command left in the background may go on.
+
+        With `relay`, what that writes from then on goes to this process's own output.
+        """
         if self.returncode is None:
             self.kill()
         self._dismiss_watchdog(b"\n")
         for pump in self._pumps:
-            pump.finish()
+            pump.finish(relay)
 
     def _dismiss_watchdog(self, farewell: bytes) -> None:
         if self._watchdog:
@@ -91,29 +100,48 @@ class _Pump(threading.Thread):
     def __init__(self, number: int, pipe: IO[bytes], sink: Callable[[int, bytes], None]) -> None:
         super().__init__(daemon=True)
         self._number, self._pipe, self._sink = number, pipe, sink
-        self._passed = 0
-        self._is_passing = self._is_finished = False
+        self._deadline = math.inf
+        self._is_finished = False
         self._error: OSError | None = None
         self.start()
 
     def run(self) -> None:
-        with self._pipe:
-            while (data := self._pipe.read(65536)) and not self._is_finished:
-                self._is_passing = True
+        while not self._is_finished:
+            if sys.platform != "win32" and not select.select([self._pipe], [], [], 0.05)[0]:
+                if time.monotonic() > self._deadline:
+                    return
+            elif data := self._pipe.read(_PIPE_BYTES):
+                is_last = time.monotonic() > self._deadline and sys.platform != "win32"
                 try:
                     self._sink(self._number, data)
                 except OSError as error:
                     self._error = error
-                self._passed += len(data)
-                self._is_passing = False
+                if is_last:
+                    return
+            else:
+                return self._pipe.close()
 
-    def finish(self) -> None:
-        """A process in the background may hold the pipe open for ever, so the end of the pipe is
-        awaited only briefly, or while a slow reader holds up what the command itself wrote."""
-        limit = self._passed + _PIPE_BYTES
-        self.join(1)
-        while self.is_alive() and self._is_passing and self._passed < limit:
-            self.join(1)
+    def finish(self, relay: bool) -> None:
+        """A process in the background may hold the pipe open for ever, so its end is awaited only
+        briefly. One read empties the pipe, and so gets the last that the command itself wrote."""
+        self._deadline = time.monotonic() + _LINGER_SECONDS
+        self.join(_LINGER_SECONDS if sys.platform == "win32" else None)
         self._is_finished = True
+        if not (self.is_alive() or self._pipe.closed):
+            with self._pipe:
+                if relay:
+                    _relay(self._pipe, self._number)
         if self._error:
             raise self._error
+
+
+def _relay(pipe: IO[bytes], number: int) -> None:
+    # A pipe that the caller does not write to itself is one whose end it waits for.
+    is_captured = stat.S_ISFIFO(os.fstat(number).st_mode)
+    with suppress(OSError):
+        shared = os.path.samestat(os.fstat(number), os.stat(f"/proc/{os.getppid()}/fd/{number}"))
+        is_captured = is_captured and not shared
+    script = os.path.join(os.path.dirname(__file__), "relay.py")
+    command = [sys.executable, "-I", "-S", script, *[str(_SILENT_SECONDS)] * is_captured]
+    relay = Group(command, stdin=pipe, stdout=number, stderr=subprocess.DEVNULL, cwd="/")
+    threading.Thread(target=relay.wait, daemon=True).start()

@@ -9,6 +9,7 @@ from pathlib import Path
 from stateward.action.job import WorkflowJob
 from stateward.cli.output import say
 from stateward.github import cache
+from stateward.shell import local
 
 
 def place(job: WorkflowJob) -> Path:
@@ -34,6 +35,7 @@ def restore(job: WorkflowJob) -> None:
 
 
 def save(job: WorkflowJob) -> None:
+    shutil.rmtree(place(job) / local.FOLDER, ignore_errors=True)  # It is about this runner alone.
     with suppress(OSError):
         cache.save(shutil.make_archive(str(job.folder / "hot"), "tar", place(job)), _key(job))
 

@@ -12,7 +12,9 @@ from msgspec import Struct
 from stateward.agent.guard import Workspace, names_protected
 from stateward.errors import InvalidInputError, StateAccessDeniedError
 from stateward.proposals.kinds.pull_request import MAX_BYTES
-from stateward.shell.files import Blobs, Snapshots
+from stateward.runs.run import Run
+from stateward.shell.files import NotRestoredError, Snapshots, Terms
+from stateward.shell.storage import Storage
 
 
 class Edit(Struct):
@@ -25,13 +27,14 @@ class Edit(Struct):
 class Checkout:
     """`rules` are the task's own files. Like .github, they decide what the next attempt does."""
 
-    def __init__(self, workspace: Workspace, blobs: Blobs, rules: Iterable[str] = ()) -> None:
+    def __init__(self, workspace: Workspace, run: Run, rules: Iterable[str] = ()) -> None:
         self._rules = {os.path.realpath(path).casefold() for path in rules}
         self.workspace = workspace
         self.touched: set[str] = set()
         """What the running step has changed."""
         self._edited: dict[str, None] = {}
-        self._snapshots = Snapshots(blobs, workspace.root)
+        self._storage = Storage(run)
+        self._snapshots = Snapshots(self._storage, workspace.root)
         self._saved = ""
 
     def files(self, under: str = ".") -> list[str]:
@@ -48,6 +51,7 @@ class Checkout:
     def watching(self) -> Iterator[None]:
         """Notes what a command changes."""
         before = self._stamps()
+        self._snapshots.note(before)
         try:
             yield
         finally:
@@ -66,7 +70,12 @@ class Checkout:
         if edit.snapshot != self._saved:
             for path in edit.paths:  # The record may be a hostile job's.
                 self._writable(path)
-            self._snapshots.restore(edit.snapshot, edit.paths)
+            record = self._storage.result_holding(edit.snapshot)
+            terms = Terms(foreign=self._storage.is_foreign(record))
+            try:
+                self._snapshots.restore(edit.snapshot, edit.paths, terms)
+            except NotRestoredError as error:
+                raise self._storage.cannot_replay(record.step, str(error)) from error
         self._edited.update(dict.fromkeys(edit.paths))
 
     def changes(self) -> list[dict[str, Any]]:
@@ -99,6 +108,7 @@ class Checkout:
 
     def write(self, path: str, content: str) -> None:
         file = self._writable(path)
+        self._snapshots.note([self.workspace.relative(file)])
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content.encode())
         self.touched.add(self.workspace.relative(file))

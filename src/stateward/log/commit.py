@@ -61,7 +61,7 @@ def frame(header_line: bytes, body: bytes, codec: str, key: bytes | None) -> byt
         raise InvalidInputError(
             f"One commit cannot hold more than {MAX_BODY_BYTES:,} bytes. Write less at a time."
         )
-    packed = compress(body, codec) if _may_shrink(body) else body
+    packed = compress(body, codec) if may_shrink(body) else body
     if len(packed) >= len(body):
         codec, packed = "none", body
     if key:
@@ -153,7 +153,7 @@ def decompress(packed: bytes, codec: str, limit: int = MAX_BODY_BYTES) -> bytes:
     return body
 
 
-def _may_shrink(body: bytes) -> bool:
+def may_shrink(body: bytes) -> bool:
     """Media and archives do not, and gzip is at its slowest on them. A few samples tell."""
     if len(body) < 1_000_000:
         return True

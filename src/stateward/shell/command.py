@@ -1,33 +1,38 @@
 """A shell command as a step: its result is what it printed, and the files that it left."""
 
-import math
 import os
-import signal
 import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
-from stateward._util.process import Child
-from stateward.errors import EffectNotDoneError, StateConflictError, StatewardError
-from stateward.log.records import Event
+from stateward._util.redact import mask
+from stateward.errors import StatewardError
+from stateward.log.records import Record
+from stateward.runs.attempt import Attempt
 from stateward.runs.run import Run
 from stateward.runs.signals import Terminated
-from stateward.shell.files import Snapshots
-from stateward.shell.recording import Recording, as_bytes, as_text, played
-from stateward.values import dumps, fingerprint, loads
+from stateward.shell.execution import (
+    CommandFailedError,
+    CommandNotStartedError,
+    Execution,
+    environment,
+    show,
+)
+from stateward.shell.files import NotRestoredError
+from stateward.shell.identity import identity
+from stateward.shell.local import Notes
+from stateward.shell.outcome import Outcome, Playback
+from stateward.shell.paths import Paths
+from stateward.shell.recording import STDOUT, Recording
+from stateward.shell.secrets import Masks, as_bytes, recognise
+from stateward.shell.storage import Storage
+from stateward.values import fingerprint, loads
 
-_STOPPING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
-_POLL_SECONDS = 0.1
-_GRACE_SECONDS = 1.0
 _PROBE_SECONDS = 300
-_MOST_REUSED = 8
 
 
 class Command(Struct, kw_only=True):
@@ -40,43 +45,29 @@ class Command(Struct, kw_only=True):
     probe: str | None = None
 
 
-class Outcome(Struct, kw_only=True, omit_defaults=True):
-    """The step's result. This is a stored format."""
-
-    output: list[tuple[int, str]] = []
-    long_output: list[str] = []
-    github_output: str = ""
-    paths: list[str] = []
-    files: str = ""
-
-
-class CommandFailedError(StatewardError):
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.exit_status = status
-
-
-class CommandNotStartedError(CommandFailedError, EffectNotDoneError):
-    pass
-
-
 class CommandStep:
     """Made before the run is opened, so that a wrong path is refused with nothing written."""
 
     def __init__(
-        self, run: Run, command: Command, spare: Sequence[str], say: Callable[[str], None]
+        self,
+        run: Run,
+        attempt: Attempt,
+        command: Command,
+        spare: Sequence[str],
+        say: Callable[[str], None],
     ) -> None:
-        self._run, self._command, self._say = run, command, say
-        self._snapshots = Snapshots(run, spare=spare)
-        self._paths = self._snapshots.names(command.paths)
-        self._identity = fingerprint([list(command.arguments), self._paths])
+        self._run, self._attempt, self._command, self._say = run, attempt, command, say
+        self._storage = Storage(run)
+        notes = Notes(attempt.log.namespace, attempt.name)
+        self._paths = Paths(self._storage, notes, command.paths, spare, say)
+        self._masks = Masks(notes.file_for("masks"))
+        self._learn_masks()
+        self._note = notes.file_for("unfinished", command.name, os.getcwd())
         self._has_run = False
-        self._signals: list[int] = []
-        self._child: Child | None = None
-        self._progress = ""
 
     def perform(self) -> None:
         run, command = self._run, self._command
+        self._resume()
         if command.effect:
             probe = self._probe if command.probe else None
             value = run.effect(
@@ -89,196 +80,135 @@ class CommandStep:
         else:
             value = run.step(command.name, self._execute, self._identity, critical=True)
         if not self._has_run:
-            self._replay(_outcome(value))
+            self._replay(Outcome.of(value))
+        with suppress(OSError):
+            self._note.unlink()
 
-    def _replay(self, outcome: Outcome) -> None:
-        self._say(f"The step {self._command.name!r} is already done. Replaying it.")
-        if outcome.files:
-            self._snapshots.restore(outcome.files, self._paths)
-        elif self._paths:
-            self._say("It was settled without its files, so there are none to restore.")
-        for stream, data in played(outcome.output, outcome.long_output, self._run):
-            _show(stream, data)
-        if outcome.github_output and (path := os.environ.get("GITHUB_OUTPUT")):
-            with open(path, "ab") as file:
-                file.write(as_bytes(outcome.github_output))
+    @cached_property
+    def _identity(self) -> str:
+        """Format 1 knew a command by its words and paths alone."""
+        earlier = fingerprint([list(self._command.arguments), self._paths.names])
+        if self._recorded(earlier) or any(earlier == it for _, it, _ in self._storage.progress()):
+            return earlier
+        return identity(self._command.arguments, self._paths.names)
+
+    def _recorded(self, identity: str) -> Record[Any] | None:
+        fold, digest = self._attempt.fold, fingerprint([(identity,), {}])
+        for table in (fold.results, fold.intents):
+            for step, record in table.items():
+                if (step.rpartition("#")[0], record.payload.arguments) == (
+                    self._command.name,
+                    digest,
+                ):
+                    return record
+        return None
+
+    def _learn_masks(self) -> None:
+        for record in self._attempt.fold.results.values():
+            if b'"masked"' in bytes(record.payload.value):
+                for name in Outcome.of(loads(record.payload.value)).masked:
+                    mask(os.environ.get(name, ""))
+        recognise(as_bytes("\0".join([*os.environ.values(), *self._command.arguments])))
+
+    # Running.
 
     def _execute(self, identity: str, idempotency_key: str = "") -> dict[str, Any]:
         self._has_run = True
+        paths = self._paths
         try:
-            self._prepare_files()
+            if paths.names:
+                paths.begin(self._note)
         except StatewardError as error:
             raise CommandNotStartedError(str(error), error.exit_status) from error
-        earlier_outputs = len(_github_output())
-        with tempfile.TemporaryFile() as spool:
-            recording = Recording(spool)
-            with self._forwarding_signals():
-                status = self._supervise(recording, idempotency_key)
-            name = self._command.name
-            if self._signals:
-                # A command may well exit with 0 when it is asked to stop, and yet be unfinished.
-                self._say(f"The step {name!r} was interrupted, and is not done.")
-                raise Terminated(status or 128 + self._signals[0])
-            if status:
-                doubt = self._command.effect and not self._command.idempotent
-                what = "It may have had its effect" if doubt else "It runs again next time"
-                raise CommandFailedError(f"The step {name!r} exited with {status}. {what}.", status)
-            output, long_output = recording.store(self._run)
-        outcome = Outcome(
-            output=output,
-            long_output=long_output,
-            github_output=recording.masked(as_text(_github_output()[earlier_outputs:])),
-            paths=self._paths,
-            files=self._save_files() if self._paths else "",
-        )
-        if recording.has_masked:
-            self._say("The output held secrets. A replay will print *** in their place.")
-        return _stored(outcome)
+        with Recording() as recording:
+            self._start(recording.add, idempotency_key)
+            outcome = self._outcome(recording)
+        if paths.names:
+            outcome.paths, outcome.files = paths.names, paths.save()
+        return outcome.stored()
 
-    def _supervise(self, recording: Recording, key: str) -> int:
+    def _start(self, record: Callable[[int, bytes], None], key: str = "") -> None:
         def on_output(stream: int, data: bytes) -> None:
-            _show(stream, data)
-            recording.add(stream, data)
+            self._show(stream, data)
+            record(stream, data)
 
-        arguments, every = self._command.arguments, self._command.every
-        try:
-            child = self._child = Child(arguments, on_output, env=_environment(key))
-        except OSError as error:
-            raise CommandNotStartedError(
-                f"Cannot run {arguments[0]!r}: {error.strerror}. For pipes and other shell syntax, "
-                "write -- sh -c 'COMMAND'.",
-                127 if isinstance(error, FileNotFoundError) else 126,
-            ) from error
-        with closing(child):
-            for number in self._signals:  # These came while it was starting.
-                child.send(number)
-            due, heard = time.monotonic() + (every or math.inf), 0
-            while (status := child.status(_POLL_SECONDS)) is None:
-                if every and len(self._signals) > heard:
-                    # A command that ignores the signal must not use up the time that is left.
-                    heard, due = len(self._signals), min(due, time.monotonic() + _GRACE_SECONDS)
-                if every and time.monotonic() >= due:
-                    self._save_progress()
-                    due = time.monotonic() + every
-            if every and self._signals:
-                self._save_progress()
-        return status
-
-    @contextmanager
-    def _forwarding_signals(self) -> Iterator[None]:
-        def forward(number: int, frame: object) -> None:
-            if signal.Signals(number).name in _STOPPING:
-                self._signals.append(number)
-            if self._child:
-                self._child.send(number)
-
-        names = (*_STOPPING, "SIGUSR1", "SIGUSR2")
-        numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-        # What nohup made this process ignore, the command ignores too.
-        heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-        before = {number: signal.signal(number, forward) for number in heeded}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        command, step = self._command, self._run._steps.frame().step
+        save = partial(self._paths.save_progress, self._identity, step)
+        execution = Execution(command.arguments, on_output, command.every, save)
+        status = execution.run(key)
+        self._masks.finish()
+        if execution.signals:
+            # A command may well exit with 0 when it is asked to stop, and yet be unfinished.
+            self._say(f"The step {command.name!r} was interrupted, and is not done.")
+            raise Terminated(status or 128 + execution.signals[0])
+        if status:
+            doubt = command.effect and not command.idempotent
+            what = "It may have had its effect" if doubt else "It runs again next time"
+            message = f"The step {command.name!r} exited with {status}. {what}."
+            raise CommandFailedError(message, status)
 
     def _probe(self, idempotency_key: str) -> dict[str, Any] | None:
         assert self._command.probe
-        answer = subprocess.run(
-            self._command.probe,
-            shell=True,
-            env=_environment(idempotency_key),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            timeout=_PROBE_SECONDS,
-            check=False,
-        )
-        if answer.returncode == 1:
-            return None
-        if answer.returncode:
-            raise CommandFailedError(f"exit status {answer.returncode}", answer.returncode)
-        with tempfile.TemporaryFile() as spool:
-            recording = Recording(spool)
-            recording.add(1, answer.stdout)
-            output, long_output = recording.store(self._run)
-        return _stored(Outcome(output=output, long_output=long_output))
+        with Recording() as recording:
+            answer = subprocess.run(
+                self._command.probe,
+                shell=True,
+                env=environment(idempotency_key),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                timeout=_PROBE_SECONDS,
+                check=False,
+            )
+            if answer.returncode == 1:
+                return None
+            if answer.returncode:
+                raise CommandFailedError(f"exit status {answer.returncode}", answer.returncode)
+            self._masks.listen(STDOUT, answer.stdout + b"\n")
+            recording.add(STDOUT, answer.stdout)
+            return self._outcome(recording).stored()
 
-    # Files.
+    def _outcome(self, recording: Recording) -> Outcome:
+        short, long = recording.store(self._storage)
+        return Outcome(version=2, output=short, long_output=long, masked=self._masks.variables())
 
-    def _prepare_files(self) -> None:
-        """Learns which chunks the run has, and puts back what an earlier attempt had done."""
-        if not self._paths:
-            return
-        steps = self._run._steps
-        results = [record.payload.value for record in steps.attempt.fold.results.values()]
-        outcomes = (_outcome(loads(raw)) for raw in reversed(results) if b'"files"' in bytes(raw))
-        newest: dict[tuple[str, ...], str] = {}
-        for outcome in outcomes:
-            if outcome.files in steps.attempt.fold.attachments:
-                newest.setdefault(tuple(outcome.paths), outcome.files)
-        for paths in sorted(newest, key=set(self._paths).isdisjoint)[:_MOST_REUSED]:
-            self._snapshots.reuse(newest[paths])
-        if record := steps.attempt.fold.progress.get(steps.frame().step):
-            progress = loads(record.payload.data)
-            if isinstance(progress, dict) and progress.get("command") == self._identity:
-                self._progress = str(progress.get("files"))
+    def _show(self, stream: int, data: bytes) -> None:
+        self._masks.listen(stream, data)
+        show(stream, data)
+
+    # Replaying.
+
+    def _resume(self) -> None:
+        for record, command, files in self._storage.progress():
+            if command == self._identity and self._paths.names:
                 self._say(f"Restoring what the step {self._command.name!r} had done so far.")
-                self._snapshots.restore(self._progress, self._paths)
+                with self._pausing(record.step):
+                    self._paths.resume(
+                        files, foreign=self._storage.is_foreign(record), partly=False
+                    )
+                return
 
-    def _save_files(self) -> str:
-        for path in self._paths:
-            if not os.path.lexists(path):
-                self._say(f"{path} does not exist. A replay will remove it if it does then.")
-        return self._snapshots.save(self._paths)
+    def _replay(self, outcome: Outcome) -> None:
+        command, record = self._command, self._recorded(self._identity)
+        assert record
+        foreign = self._storage.is_foreign(record)
+        playback = Playback(outcome, self._storage, foreign)
+        if playback.lacks_secret and not (command.effect or self._paths.names):
+            self._say(f"The step {command.name!r} runs again: {playback.hindrance}")
+            return self._start(lambda stream, data: None)
+        with self._pausing(record.step):
+            if playback.hindrance:
+                raise NotRestoredError(playback.hindrance)
+            if outcome.files:
+                self._paths.restore(outcome.files, foreign=foreign, partly=False)
+        self._say(f"The step {command.name!r} is already done. Replaying it.")
+        if self._paths.names and not outcome.files:
+            self._say("It was settled without its files, so there are none to restore.")
+        playback.play(self._show)
+        self._masks.finish()
 
-    def _save_progress(self) -> None:
-        steps = self._run._steps
+    @contextmanager
+    def _pausing(self, step: str) -> Iterator[None]:
         try:
-            files = self._snapshots.save(self._paths)
-            if files != self._progress:
-                event = Event("progress", dumps({"command": self._identity, "files": files}))
-                steps.attempt.record(steps.attempt.make(event, steps.frame().step), critical=True)
-                self._progress = files
-        except StateConflictError:
-            raise
-        except StatewardError as error:
-            self._say(f"The command's progress was not saved this time. {error}")
-
-
-def _stored(outcome: Outcome) -> dict[str, Any]:
-    fields = msgspec.structs.asdict(outcome) | {"output": [list(pair) for pair in outcome.output]}
-    return {name: value for name, value in fields.items() if value}
-
-
-def _outcome(value: Any) -> Outcome:
-    """Whoever settles an effect by hand may give it any result. Text stands for its output."""
-    if isinstance(value, str):
-        return Outcome(output=[(1, value.removesuffix("\n") + "\n")])
-    try:
-        return msgspec.convert(value, Outcome)
-    except msgspec.ValidationError:
-        return Outcome()
-
-
-def _environment(key: str) -> dict[str, str]:
-    """The command may be an agent, whose tools must not see the encryption key."""
-    withheld = ("STATE_ENCRYPTION_", "STATEWARD_IDEMPOTENCY_KEY")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(withheld)}
-    return env | {"STATEWARD_IDEMPOTENCY_KEY": key} if key else env
-
-
-def _github_output() -> bytes:
-    with suppress(FileNotFoundError), open(os.environ.get("GITHUB_OUTPUT", ""), "rb") as file:
-        return file.read()
-    return b""
-
-
-def _show(stream: int, data: bytes) -> None:
-    file = sys.stdout if stream == 1 else sys.stderr
-    try:
-        file.buffer.write(data)
-        file.buffer.flush()
-    except BrokenPipeError:  # The reader has gone, as `head` does. The step still runs to its end.
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), file.fileno())
+            yield
+        except NotRestoredError as error:
+            raise self._storage.cannot_replay(step, str(error)) from error

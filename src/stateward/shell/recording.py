@@ -1,103 +1,104 @@
-"""What a command printed, kept without its secrets so that a replay can print it again.
+"""What a command printed and gave to Actions, kept without its secrets for a replay.
 
-A short recording is a list of `[stream, text]` in the step's result. A long one is in
-attachments, each a series of frames: the stream's number (1 byte), a length (4 bytes, big-endian)
-and that many bytes. Both are stored formats.
+A recording is a series of frames, each a stream's number and some bytes. A negative number marks
+a secret that was taken out of that stream: the bytes are then its variable, a space and its form,
+or empty if no variable holds it.
+
+A short recording is a list of `[stream, text]` in the step's result. A long one is in attachments,
+where a frame is the number (1 byte, signed), a length (4 bytes, big-endian) and that many bytes.
 """
 
-import re
+import os
 import struct
+import tempfile
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import IO
+from contextlib import ExitStack, suppress
 
-from stateward._util.redact import MASK, redact
+from stateward._util.redact import Secret
 from stateward.errors import StateIntegrityError
 from stateward.shell.files import Blobs
+from stateward.shell.secrets import as_bytes, as_text, pieces
 
-_HEADER = struct.Struct(">BI")
+STDOUT, STDERR, OUTPUT, ENV, PATH = range(1, 6)
+FILES = {OUTPUT: "GITHUB_OUTPUT", ENV: "GITHUB_ENV", PATH: "GITHUB_PATH"}
+"""The streams that are files, by the variables that name them."""
+
+Frame = tuple[int, bytes]
+
+_HEADER = struct.Struct(">bI")
 _INLINE_BYTES = 32 * 1024
 _FRAME_BYTES = 1_000_000
-_ADD_MASK = re.compile(r"::add-mask::([^\r\n]+)")
 
 
-class Recording:
-    """Output is gathered into whole lines, so that no secret is cut in two and missed."""
+class Recording(ExitStack):
+    """Secrets are looked for only at the end, since a command may mask one after printing it."""
 
-    def __init__(self, spool: IO[bytes]) -> None:
-        self.has_masked = False
-        self._spool = spool
+    def __init__(self) -> None:
+        super().__init__()
         self._lock = threading.Lock()
-        self._unfinished = {1: b"", 2: b""}
-        self._stream, self._frame = 1, bytearray()
-        self._declared: set[str] = set()
+        self._spools = {
+            stream: self.enter_context(tempfile.SpooledTemporaryFile(_FRAME_BYTES))  # noqa: SIM115
+            for stream in (STDOUT, STDERR, *FILES)
+        }
+        self._turns: list[tuple[int, int]] = []
+        """In order, each stream that was written to, and how long it then was."""
+        self._earlier = {stream: len(_read(name)) for stream, name in FILES.items()}
 
     def add(self, stream: int, data: bytes) -> None:
         with self._lock:
-            data = self._unfinished[stream] + data
-            end = len(data) if len(data) > _FRAME_BYTES else data.rfind(b"\n") + 1
-            self._unfinished[stream] = data[end:]
-            self._extend(stream, data[:end])
+            self._spools[stream].write(data)
+            if self._turns and self._turns[-1][0] == stream:
+                self._turns.pop()
+            self._turns.append((stream, self._spools[stream].tell()))
 
     def store(self, blobs: Blobs) -> tuple[list[tuple[int, str]], list[str]]:
-        """The output itself if it is short, or else the references of its attachments."""
-        with self._lock:
-            for stream, rest in self._unfinished.items():
-                self._extend(stream, rest)
-            self._end_frame()
-        size = self._spool.tell()
-        self._spool.seek(0)
-        if size <= _INLINE_BYTES:
-            return [(stream, as_text(data)) for stream, data in _frames(self._spool.read())], []
+        """The frames themselves if they are short, or else the references of attachments."""
+        for stream, name in FILES.items():
+            self.add(stream, _read(name)[self._earlier[stream] :])
         references, blob = [], bytearray()
-        while header := self._spool.read(_HEADER.size):
-            blob += header + self._spool.read(_HEADER.unpack(header)[1])
-            if len(blob) > 2 * _FRAME_BYTES or self._spool.tell() == size:
+        for stream, data in self._frames(blobs.sealed):
+            blob += _HEADER.pack(stream, len(data)) + data
+            if len(blob) > 2 * _FRAME_BYTES:
                 references.append(blobs.attach(bytes(blob)))
                 blob.clear()
-        return [], references
+        if not references and len(blob) <= _INLINE_BYTES:
+            return [(stream, as_text(data)) for stream, data in _parsed(bytes(blob))], []
+        return [], [*references, blobs.attach(bytes(blob))]
 
-    def masked(self, text: str) -> str:
-        self._declared.update(filter(None, map(str.strip, _ADD_MASK.findall(text))))
-        safe = text
-        for secret in sorted(self._declared, key=len, reverse=True):
-            safe = safe.replace(secret, MASK)
-        safe = redact(safe)
-        self.has_masked |= safe != text
-        return safe
-
-    def _extend(self, stream: int, data: bytes) -> None:
-        if data:
-            if stream != self._stream or len(self._frame) > _FRAME_BYTES:
-                self._end_frame()
-            self._stream = stream
-            self._frame += data
-
-    def _end_frame(self) -> None:
-        if self._frame:
-            data = as_bytes(self.masked(as_text(self._frame)))
-            self._spool.write(_HEADER.pack(self._stream, len(data)) + data)
-            self._frame.clear()
+    def _frames(self, sealed: bool) -> Iterator[Frame]:
+        for spool in self._spools.values():
+            spool.seek(0)
+        sources = {stream: pieces(spool) for stream, spool in self._spools.items()}
+        held = {stream: deque[bytes | Secret]() for stream in sources}
+        done = dict.fromkeys(sources, 0)
+        for stream, end in self._turns:
+            while done[stream] < end:
+                piece = held[stream].pop() if held[stream] else next(sources[stream])
+                if isinstance(piece, Secret):
+                    done[stream] += len(text := as_bytes(piece.text))
+                    if piece.variable:
+                        yield -stream, as_bytes(f"{piece.variable} {piece.form}")
+                    else:
+                        yield (stream, text) if sealed else (-stream, b"")
+                elif piece:
+                    room = end - done[stream]
+                    held[stream].append(piece[room:])
+                    done[stream] += min(room, len(piece))
+                    yield stream, piece[:room]
 
 
 def played(
     short: Iterable[tuple[int, str]], references: Iterable[str], blobs: Blobs
-) -> Iterator[tuple[int, bytes]]:
+) -> Iterator[Frame]:
     for stream, text in short:
         yield stream, as_bytes(text)
     for reference in references:
-        yield from _frames(blobs.fetch(reference))
+        yield from _parsed(blobs.fetch(reference))
 
 
-def as_text(data: bytes | bytearray) -> str:
-    return data.decode(errors="surrogateescape")
-
-
-def as_bytes(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
-
-
-def _frames(blob: bytes) -> Iterator[tuple[int, bytes]]:
+def _parsed(blob: bytes) -> Iterator[Frame]:
     end = 0
     while end < len(blob):
         try:
@@ -106,3 +107,11 @@ def _frames(blob: bytes) -> Iterator[tuple[int, bytes]]:
             raise StateIntegrityError("A step's recorded output is cut short.") from error
         end += _HEADER.size + length
         yield stream, blob[end - length : end]
+
+
+def _read(variable: str) -> bytes:
+    """A terminal or a pipe, as with `GITHUB_OUTPUT=/dev/stdout`, cannot be read back."""
+    if os.path.isfile(path := os.environ.get(variable, "")):
+        with suppress(FileNotFoundError), open(path, "rb") as file:
+            return file.read()
+    return b""

@@ -11,6 +11,7 @@ from stateward.cli.output import say, say_finished, say_starting
 from stateward.config import cache_folder
 from stateward.engine import Engine
 from stateward.errors import InvalidInputError
+from stateward.runs.attempt import Attempt
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
 from stateward.shell.command import Command, CommandStep
@@ -42,7 +43,7 @@ def command(
     """Run a command once. When the run is resumed, print its output and restore its paths.
 
     Only exit status 0 counts as done, and any other is passed on. Restoring makes a path as it
-    was saved, and so removes what has been added to it since.
+    was saved. If that would lose newer work, the run pauses instead.
 
     \b
     Examples:
@@ -62,9 +63,13 @@ def command(
         words = ["stateward", "step", step.name, "--run", name, *flags, *["--finish"] * finish]
         return f"{shlex.join(words)}{engine.options} -- {shlex.join(step.arguments)}"
 
-    opening = Opening(name=run, series=series, command=again, join=True, finish=finish)
+    engine.gate.catch_up()
+    attempt = Attempt(engine.gate, engine.runs.name_for(run, series))
+    opening = Opening(
+        name=run, series=series, command=again, join=True, finish=finish, attempt=attempt
+    )
     handle = Run(engine.runs, opening)
-    work = CommandStep(handle, step, _own_files(engine) if step.paths else [], say)
+    work = CommandStep(handle, attempt, step, _own_files(engine) if step.paths else [], say)
     with handle:
         if not handle.resumed:
             say_starting(handle.id)

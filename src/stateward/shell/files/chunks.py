@@ -11,18 +11,28 @@ import os
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO, Protocol
+from contextlib import suppress
+from typing import IO, BinaryIO, Protocol, cast
 
 from msgspec import Struct
 
 from stateward.errors import StateIntegrityError
+from stateward.log.commit import compress, decompress, may_shrink
 
 FILE_CHUNK_BYTES = 64 * 1024
 _PACK_BYTES = 4_000_000
+_WORTH_ZIPPING = 100_000
 _MAX_NOISE_BYTES = 32 * 1024
 
 
 class Blobs(Protocol):
+    @property
+    def sealed(self) -> bool:
+        """Whether the blobs are encrypted, and so may hold secrets."""
+
+    def snapshots(self) -> Iterable[str]:
+        """The references of the run's snapshots, the newest first. Some may be of other blobs."""
+
     def attach(self, data: bytes) -> str: ...
 
     def fetch(self, reference: str, /) -> bytes: ...
@@ -37,6 +47,8 @@ class Chunk(Struct, array_like=True, gc=False):
 
     offset: int
     length: int
+    zipped: bool = False
+    """Its pack is in gzip format, and `offset` is into what that holds."""
 
 
 def digest(data: bytes | memoryview) -> bytes:
@@ -57,7 +69,7 @@ class Chunks:
         for chunk in chunks:
             self._known.setdefault(chunk.digest, chunk)
 
-    def write(self, file: BinaryIO, size: int, average: int = FILE_CHUNK_BYTES) -> list[Chunk]:
+    def write(self, file: IO[bytes], size: int, average: int = FILE_CHUNK_BYTES) -> list[Chunk]:
         """The chunks say where they are only after `flush`. `size` need not be exact."""
         if size < average // 4:
             data = file.read(average // 4)
@@ -66,16 +78,19 @@ class Chunks:
             file.seek(0)
         from pyfastcdc import FastCDC
 
-        cuts = FastCDC(average, seed=self.seed).cut_stream(file)
+        cuts = FastCDC(average, seed=self.seed).cut_stream(cast(BinaryIO, file))
         return [self._add(cut.data) for cut in cuts]
 
     def flush(self) -> None:
         if not self._pending:
             return
         noise = os.urandom(secrets.randbelow(min(len(self._pack) // 8, _MAX_NOISE_BYTES) + 1))
-        reference = self.blobs.attach(b"".join([self._pack, noise]))
+        pack = b"".join([self._pack, noise])
+        # Here and not only in the store, or a proposals file would carry it at its full size.
+        zipped = len(pack) > _WORTH_ZIPPING and may_shrink(pack)
+        reference = self.blobs.attach(compress(pack, "gzip") if zipped else pack)
         for chunk in self._pending:
-            chunk.pack = reference
+            chunk.pack, chunk.zipped = reference, zipped
         self._pack, self._pending = bytearray(), []
 
     def read(self, chunks: Iterable[Chunk]) -> Iterator[tuple[bytes, bytes]]:
@@ -85,6 +100,8 @@ class Chunks:
             packs[chunk.pack].append(chunk)
         for reference, members in packs.items():
             pack = self.blobs.fetch(reference)
+            with suppress(ValueError):  # The digests then show the damage.
+                pack = decompress(pack, "gzip" if members[0].zipped else "none", 2 * _PACK_BYTES)
             for chunk in members:
                 data = pack[chunk.offset : chunk.offset + chunk.length]
                 if digest(data) != chunk.digest:

@@ -1,11 +1,13 @@
 """What a snapshot holds. This is a stored format.
 
-The manifest is a JSON object with a list of entries for each named path. A snapshot's reference
-names a small JSON blob, `_Root`, which holds a short manifest itself and lists the chunks of a
-long one. So a small change to a large tree stores little of its manifest again.
+A snapshot's reference names a small JSON blob, `_Root`, which holds a short `Manifest` itself and
+lists the chunks of a long one. So a small change to a large tree stores little of its manifest
+again. In version 1 the manifest is only its `trees`.
 """
 
 import io
+from collections.abc import Iterator
+from itertools import chain
 from typing import Literal
 
 import msgspec
@@ -14,9 +16,17 @@ from msgspec import Raw, Struct
 from stateward.errors import StateIntegrityError
 from stateward.shell.files.chunks import Chunk, Chunks, digest
 
-_VERSION = 1
+_VERSION = 2
 _CHUNK_BYTES = 16 * 1024
 _SHORT_BYTES = 64 * 1024
+
+
+class Gap(Struct, array_like=True, gc=False):
+    """Where a secret was taken out of a file, and the variable that can give it back, if any."""
+
+    offset: int
+    variable: str
+    form: str
 
 
 class Entry(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
@@ -27,11 +37,29 @@ class Entry(Struct, omit_defaults=True, forbid_unknown_fields=True, gc=False):
     mode: int = 0
     modified_ns: int = 0
     target: bytes = b""
+    """Of a link. Of a file, the earlier entry of which it is a hard link."""
+
     chunks: list[Chunk] = []
+    sparse: bool = False
+    gaps: list[Gap] = []
+    same_secrets: bool = False
+    """The secrets that no variable holds were in the file before the command, in this order."""
 
 
 Trees = dict[str, list[Entry]]
 """Entries by named path. A folder comes before what it holds; a missing path has no entries."""
+
+
+class Manifest(Struct, omit_defaults=True):
+    trees: Trees = {}
+    before: dict[str, list[tuple[bytes, bytes]]] = {}
+    """By named path: each file that the command changed or removed, and its earlier SHA-256."""
+
+    ignored: dict[str, list[bytes]] = {}
+    folder: str = ""
+    """Where the named paths start: from the checkout's top or, with no checkout, in full."""
+
+    without_secrets: bool = False
 
 
 class _Root(Struct):
@@ -41,10 +69,10 @@ class _Root(Struct):
     short: Raw = Raw(b"null")
 
 
-def write_manifest(chunks: Chunks, trees: Trees) -> str:
+def write_manifest(chunks: Chunks, manifest: Manifest) -> str:
     """Stores nothing, and returns the same reference, if `chunks` has met these very trees."""
     chunks.flush()
-    data = msgspec.json.encode(trees)
+    data = msgspec.json.encode(manifest)
     head = _Root(_VERSION, chunks.seed)
     if len(data) <= _SHORT_BYTES:
         head.short = Raw(data)
@@ -57,27 +85,34 @@ def write_manifest(chunks: Chunks, trees: Trees) -> str:
     return chunks.roots[digest(root)]
 
 
-def read_manifest(chunks: Chunks, reference: str) -> Trees:
-    """Also teaches `chunks` where the snapshot's chunks are, and how they were cut."""
+def read_manifest(chunks: Chunks, reference: str, *, learn: bool = True) -> Manifest:
+    """With `learn`, `chunks` is told where the snapshot's chunks are, and how they were cut."""
     try:
         stored = chunks.blobs.fetch(reference)
         root = msgspec.json.decode(stored, type=_Root)
-        if root.version != _VERSION:
+        if root.version not in (1, _VERSION):
             raise StateIntegrityError(
                 f"The snapshot {reference} has format {root.version}. Upgrade Stateward to read it."
             )
         parts = dict(chunks.read(root.manifest))
         data = b"".join(parts[chunk.digest] for chunk in root.manifest)
-        trees = msgspec.json.decode(data or root.short, type=Trees)
+        if root.version == 1:
+            manifest = Manifest(msgspec.json.decode(data or root.short, type=Trees))
+        else:
+            manifest = msgspec.json.decode(data or root.short, type=Manifest)
     except msgspec.DecodeError as error:
         raise StateIntegrityError(f"The snapshot {reference} is damaged: {error}.") from error
-    for entries in trees.values():
+    for entries in manifest.trees.values():
         _check(entries, reference)
-        chunks.learn(chunk for entry in entries for chunk in entry.chunks)
-    chunks.learn(root.manifest)
-    chunks.roots[digest(stored)] = reference
-    chunks.seed = root.seed % 2**63
-    return trees
+    if learn:
+        chunks.learn(chain(root.manifest, *map(_chunks_of, manifest.trees.values())))
+        chunks.roots[digest(stored)] = reference
+        chunks.seed = root.seed % 2**63
+    return manifest
+
+
+def _chunks_of(entries: list[Entry]) -> Iterator[Chunk]:
+    return (chunk for entry in entries for chunk in entry.chunks)
 
 
 def _check(entries: list[Entry], reference: str) -> None:
@@ -91,6 +126,7 @@ def _check(entries: list[Entry], reference: str) -> None:
             or entry.path in kinds
             or entry.path.startswith(b"/")
             or b"\0" in entry.path + entry.target
+            or (entry.kind == "file" and entry.target and kinds.get(entry.target) != "file")
             or not 0 <= entry.mode <= 0o777
             or abs(entry.modified_ns) >= 2**63
         ):

@@ -2,14 +2,14 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path, PurePath
 
 from stateward.errors import InvalidInputError, StateIntegrityError
-
-# A checkout keeps its token in .git, and the default store is in .stateward.
-_SPARED_NAMES = {".git", ".stateward"}
+from stateward.shell import git
+from stateward.shell.files import git_folder
 
 
 class Scope:
@@ -17,6 +17,17 @@ class Scope:
         self._root = root.resolve()
         self._given_root = Path(os.path.abspath(root))
         self._spared = {(self._root / path).resolve() for path in spare}
+        self._checkout = git.top_of(self._root)
+        inside = self._root.relative_to(self._checkout) if self._checkout else self._root
+        self.folder = os.fsencode(inside.as_posix()).decode(errors="replace")
+
+    def roots(self, folder: str, own: str) -> set[Path]:
+        """Where a snapshot made in `folder` starts, if one made in `own` starts at the root."""
+        there = (self._checkout or self._root) / folder
+        return {there, self._root} if folder == own else {there}
+
+    def shown(self, path: Path) -> str:
+        return str(path.relative_to(self._root) if path.is_relative_to(self._root) else path)
 
     def names(self, paths: Iterable[str | os.PathLike[str]]) -> list[str]:
         """Relative to the root where possible, and without those that another one covers."""
@@ -40,10 +51,29 @@ class Scope:
         return path
 
     def spares(self, path: Path) -> bool:
-        return path.name.lower() in _SPARED_NAMES or path in self._spared
+        name = path.name.lower()
+        is_own = name == ".stateward" or (name == ".git" and path.parent == self._root)
+        return is_own or path in self._spared
 
-    def walk(self, top: Path) -> Iterator[tuple[Path, os.stat_result]]:
-        """Files, links and folders, each folder before its contents. No link is followed."""
+    def is_ignored(self, top: Path) -> bool:
+        is_folder = top.is_dir() and not top.is_symlink() and git_folder.inside(top) is None
+        return is_folder and top != self._checkout and git.ignores_all_of(top)
+
+    def walk(
+        self, top: Path, ignored: set[Path], wanted: Container[Path] = ()
+    ) -> Iterator[tuple[Path, os.stat_result]]:
+        """Files, links and folders, each folder before its contents. No link is followed.
+
+        It adds to `ignored` what git ignores, and passes over all of that which is not `wanted`.
+        """
+        # Naming an ignored folder names all that it holds.
+        heeds_git = top.is_dir() and git_folder.inside(top) is None and not self.is_ignored(top)
+
+        def is_left_out(path: Path) -> bool:
+            if path in ignored and path not in wanted:
+                return True
+            return self.spares(path) or (path.name == ".git" and self._points_out(path, top))
+
         waiting = [top]
         while waiting:
             path = waiting.pop()
@@ -53,8 +83,18 @@ class Scope:
                 if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
                     yield path, status
                 if stat.S_ISDIR(status.st_mode):
-                    children = (path / name for name in sorted(os.listdir(path), reverse=True))
-                    waiting += (child for child in children if not self.spares(child))
+                    names = sorted(os.listdir(path), reverse=True)
+                    is_checkout = ".git" in names or (path == top and git.top_of(top))
+                    if heeds_git and is_checkout:
+                        ignored |= git.ignored(path)
+                    waiting += filterfalse(is_left_out, (path / name for name in names))
+
+    def _points_out(self, path: Path, top: Path) -> bool:
+        """A `.git` file is of use only with the folder that it names."""
+        if path.is_symlink() or not path.is_file():
+            return False
+        folder = git_folder.submodule_folder(path, path.read_bytes())
+        return not folder or top not in folder.parents or any(map(self.spares, folder.parents))
 
     def _name(self, text: str) -> str:
         if not text or "\0" in text or any("\ud800" <= char <= "\udfff" for char in text):
