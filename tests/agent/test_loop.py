@@ -9,6 +9,7 @@ from support.models import Cut, ScriptedModel, call, task
 
 import stateward
 from stateward.agent import Job, tool
+from stateward.agent.checkout import Checkout
 from stateward.agent.events import Event
 from stateward.agent.runner import Agent
 from stateward.runs.transcript import transcript
@@ -133,15 +134,27 @@ def test_edited_files_are_restored_on_a_fresh_checkout():
 
 def test_an_edit_that_crashed_after_writing_is_not_made_twice(monkeypatch):
     def crash(self):
-        raise Crash
+        if "z" in Path("a.py").read_text():
+            raise Crash
+        return save(self)
 
     write({"a.py": "x\n"})
-    script = [call("edit_file", path="a.py", old="x", new="x, y"), "Done."]
+    save = Checkout.save
+    script = [call("edit_file", path="a.py", old=a, new=f"{a}, {b}") for a, b in ("xy", "yz")]
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr("stateward.agent.checkout.Checkout.save", crash)
-        go(script, tools=["edit_file"])
-    go(script, tools=["edit_file"])
-    assert Path("a.py").read_text() == "x, y\n"
+        patch.setattr(Checkout, "save", crash)
+        go([*script, "Done."], tools=["edit_file"])
+    assert go([*script, "Done."], tools=["edit_file"])[0].status == "finished"
+    assert Path("a.py").read_text() == "x, y, z\n"
+
+
+def test_a_resumed_agent_does_not_undo_a_persons_edit():
+    write({"a.py": "x\n"})
+    script = [call("edit_file", path="a.py", old="x", new="y"), "Done."]
+    go(script, tools=["edit_file"], max_steps=1)
+    write({"a.py": "mine\n"})
+    assert "'a.py'" in go(script, tools=["edit_file"])[0].message
+    assert Path("a.py").read_text() == "mine\n"
 
 
 def test_reading_and_searching_are_bounded_and_follow_git():

@@ -14,6 +14,7 @@ from stateward.errors import InvalidInputError, StateAccessDeniedError
 from stateward.proposals.kinds.pull_request import MAX_BYTES
 from stateward.runs.run import Run
 from stateward.shell.files import NotRestoredError, Snapshots, Terms
+from stateward.shell.local import Notes, Unfinished
 from stateward.shell.storage import Storage
 
 
@@ -36,6 +37,8 @@ class Checkout:
         self._storage = Storage(run)
         self._snapshots = Snapshots(self._storage, workspace.root)
         self._saved = ""
+        self._notes = Notes(self._storage.attempt.log.namespace, run.id)
+        self._note = self._notes.file_for("unfinished", str(workspace.root))
 
     def files(self, under: str = ".") -> list[str]:
         """The permitted files at or below a path, without those that git ignores."""
@@ -52,6 +55,7 @@ class Checkout:
         """Notes what a command changes."""
         before = self._stamps()
         self._snapshots.note(before)
+        self._begin(self.workspace.root)
         try:
             yield
         finally:
@@ -61,17 +65,21 @@ class Checkout:
     def save(self) -> Edit | None:
         paths, self.touched = sorted(self.touched), set()
         if not paths:
+            self._notes.remove(self._note)
             return None
         self._saved = self._snapshots.save(paths)
         return Edit(self._saved, paths)
 
     def accept(self, edit: Edit) -> None:
         """Follows every step that edited, and puts the files back if the step was replayed."""
-        if edit.snapshot != self._saved:
+        if edit.snapshot == self._saved:
+            self._notes.remove(self._note)
+        else:
             for path in edit.paths:  # The record may be a hostile job's.
                 self._writable(path)
             record = self._storage.result_holding(edit.snapshot)
-            terms = Terms(foreign=self._storage.is_foreign(record))
+            foreign = self._storage.is_foreign(record)
+            terms = Terms(foreign=foreign, unfinished=self._notes.busy_places())
             try:
                 self._snapshots.restore(edit.snapshot, edit.paths, terms)
             except NotRestoredError as error:
@@ -109,9 +117,14 @@ class Checkout:
     def write(self, path: str, content: str) -> None:
         file = self._writable(path)
         self._snapshots.note([self.workspace.relative(file)])
+        self._begin(file)
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content.encode())
         self.touched.add(self.workspace.relative(file))
+
+    def _begin(self, place: Path) -> None:
+        """If this process is killed now, the next attempt leaves what is newer at `place`."""
+        self._notes.write(self._note, Unfinished([os.fsencode(place)]))
 
     def _writable(self, path: str) -> Path:
         file = self.workspace.resolve(path)

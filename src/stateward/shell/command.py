@@ -3,7 +3,7 @@
 import os
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -58,7 +58,7 @@ class CommandStep:
     ) -> None:
         self._run, self._attempt, self._command, self._say = run, attempt, command, say
         self._storage = Storage(run)
-        notes = Notes(attempt.log.namespace, attempt.name)
+        notes = self._notes = Notes(attempt.log.namespace, attempt.name)
         self._paths = Paths(self._storage, notes, command.paths, spare, say)
         self._masks = Masks(notes.file_for("masks"))
         self._learn_masks()
@@ -81,8 +81,7 @@ class CommandStep:
             value = run.step(command.name, self._execute, self._identity, critical=True)
         if not self._has_run:
             self._replay(Outcome.of(value))
-        with suppress(OSError):
-            self._note.unlink()
+        self._notes.remove(self._note)
 
     @cached_property
     def _identity(self) -> str:

@@ -45,6 +45,13 @@ class Notes:
             with suppress(OSError, msgspec.DecodeError):
                 yield file, msgspec.msgpack.decode(file.read_bytes(), type=Unfinished)
 
+    def busy_places(self) -> list[Path]:
+        return [Path(os.fsdecode(place)) for _, note in self.unfinished() for place in note.places]
+
+    def remove(self, file: Path) -> None:
+        with suppress(OSError):
+            file.unlink()
+
     def write(self, file: Path, note: Struct) -> None:
         draft = file.with_suffix(f".{os.getpid()}")
         with suppress(OSError):

@@ -32,9 +32,7 @@ class Paths:
         self._progress = ""
 
     def restore(self, files: str, *, foreign: bool, partly: bool) -> None:
-        busy = [place for _, note in self._notes.unfinished() for place in note.places]
-        unfinished = [Path(os.fsdecode(place)) for place in busy]
-        terms = Terms(foreign=foreign, partly=partly, unfinished=unfinished)
+        terms = Terms(foreign=foreign, partly=partly, unfinished=self._notes.busy_places())
         if left := self._snapshots.restore(files, self.names, terms):
             self._say(f"Left as it is on this machine: {_listed(left)}.")
 
