@@ -95,6 +95,7 @@ def test_nearly_every_generated_key_is_known_by_its_randomness(monkeypatch):
         ("-----BEGIN PRIVATE KEY-----\nMIIEvQIBADAN\n-----END PRIVATE KEY-----\n", "***\n"),
         ("https://x/list?page_token=0a1b2c3d4e&key=customer&design=modernist", None),
         ("postgres://user:${PASSWORD}@db and postgres://user:password@db", None),
+        ("aws_access_key_id = AKIAIOSFODNN7EXAMPLE", None),
         ("a task-0123456789-0123456789-x, sk-learn-and-other-libraries", None),
     ],
 )

@@ -71,7 +71,8 @@ def shapes(text: str) -> Iterator[tuple[int, int]]:
     for hint, pattern in _SHAPES:
         if hint in text:
             for match in re.finditer(pattern, text):
-                yield match.span(match.lastindex or 0)
+                if not match[0].endswith("EXAMPLE"):  # The key that AWS's manuals show.
+                    yield match.span(match.lastindex or 0)
 
 
 def is_secret(name: str, value: str) -> bool:

@@ -1,7 +1,6 @@
 """The repository's files: which there are, and the agent's edits, kept so that they resume."""
 
 import os
-import subprocess
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +8,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from stateward._util.redact import MASK, find
 from stateward.agent.guard import Workspace, names_protected
+from stateward.agent.guard.ignored import git
 from stateward.errors import InvalidInputError, StateAccessDeniedError
 from stateward.proposals.kinds.pull_request import MAX_BYTES
 from stateward.runs.run import Run
@@ -75,6 +76,7 @@ class Checkout:
         if edit.snapshot == self._saved:
             self._notes.remove(self._note)
         else:
+            self.workspace.named.update(edit.paths)  # An earlier attempt may have left them here.
             for path in edit.paths:  # The record may be a hostile job's.
                 self._writable(path)
             record = self._storage.result_holding(edit.snapshot)
@@ -116,6 +118,14 @@ class Checkout:
 
     def write(self, path: str, content: str) -> None:
         file = self._writable(path)
+        if file.name.lower() == ".gitignore" and self.workspace.hidden:
+            raise StateAccessDeniedError(f"{path!r} is protected: it says what the agent may read.")
+        old = self.text(path) if MASK in content and file.is_file() else ""
+        if content.count(MASK) > old.count(MASK) and find(old):
+            raise InvalidInputError(
+                f"{path!r} holds a secret, which you were shown as {MASK}. Writing that back would "
+                "destroy it. Use edit_file on the other lines."
+            )
         self._snapshots.note([self.workspace.relative(file)])
         self._begin(file)
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -141,18 +151,6 @@ class Checkout:
         return {path: (s.st_size, s.st_mtime_ns, s.st_mode) for path, s in found}
 
     def _git(self, *arguments: str) -> list[str] | None:
-        """None where there is no repository. None of these commands runs a hook or a filter."""
-        if not os.path.exists(self.workspace.root / ".git"):
-            return None
-        options = ["--literal-pathspecs", "-c", "core.fsmonitor=false"]
-        environment = {k: v for k, v in os.environ.items() if k in ("PATH", "HOME", "SYSTEMROOT")}
-        with suppress(OSError, subprocess.SubprocessError):
-            output = subprocess.check_output(
-                ["git", *options, *arguments],
-                cwd=self.workspace.root,
-                env=environment,
-                stderr=subprocess.DEVNULL,
-                timeout=60,
-            )
-            return [row for row in os.fsdecode(output).rstrip("\n").split("\0") if row]
-        return None
+        """None where the workspace is not the top of a repository."""
+        root = self.workspace.root
+        return git(root, *arguments) if os.path.exists(root / ".git") else None

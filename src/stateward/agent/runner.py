@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, Literal
 
 import msgspec
@@ -16,7 +17,7 @@ from stateward import config
 from stateward.agent import context
 from stateward.agent.checkout import Checkout
 from stateward.agent.events import Event, digest, parse_event, why_skipped
-from stateward.agent.guard import Workspace
+from stateward.agent.guard import Allowlist, Workspace
 from stateward.agent.job import Job
 from stateward.agent.loop import Loop
 from stateward.agent.model import Model, ProviderModel
@@ -100,6 +101,8 @@ class Agent:
         lineage: Literal["run", "step"] = "run" if writes else "step"
         with ExitStack() as stack:
             engine, root = self.engine, Workspace(self.workspace)
+            shell = self.task.shell
+            root.hide_ignored([*self.task.files, *shell.readable, *Allowlist(shell.allow).words])
             if self.dry_run:
                 engine, root = self._stand_ins(stack, root)
             for kind in self.own:
@@ -147,7 +150,7 @@ class Agent:
             dry_run=self.dry_run,
         )
         if "shell" in self.task.tools:
-            _ = job.commands  # A sandbox that is required and missing stops the run here.
+            _ = job.commands  # A missing sandbox stops the run here.
         return job
 
     def _start(self, event: Event) -> Start:
@@ -206,13 +209,17 @@ class Agent:
         overlay.log.notifier.webhook = ""
         if {"write_file", "edit_file", "shell"}.intersection(self.task.tools):
             spared = shutil.ignore_patterns(".stateward", os.path.basename(folder))
-            copy = os.path.join(folder, "files")
-            files = Workspace(shutil.copytree(files.root, copy, True, spared, _copy_file))
+            place = os.path.join(folder, "files")
+            copy = Workspace(shutil.copytree(files.root, place, True, spared, _copy_file))
+            copy.hidden, copy.named = files.hidden, files.named
+            files = copy
         return stack.enter_context(overlay), files
 
 
 def _copy_file(source: str, target: str) -> None:
-    if os.path.isfile(source):  # Not a socket, such as that of git's file monitor.
+    # Not a socket, such as that of git's file monitor. Nor the default store: closing one of its
+    # files would drop this process's locks on it.
+    if os.path.isfile(source) and PurePath(source).parts[-3:-1] != (".git", "stateward"):
         shutil.copy2(source, target)
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from stateward._util.documents import open_text
-from stateward._util.redact import MASK
+from stateward._util.redact import MASK, find
 from stateward.agent.job import Job
 from stateward.agent.text import clean, tokens
 from stateward.agent.tools.base import tool
@@ -110,17 +110,20 @@ def write_file(job: Job, path: _Path, content: Annotated[str, Meta(max_length=MA
 def edit_file(job: Job, path: _Path, old: Annotated[str, Meta(min_length=1)], new: str) -> Any:
     """Replaces the one place where `old` stands in a file, in the workspace only."""
 
-    def edited() -> str:
+    def edited() -> Any:
         text = job.checkout.text(path)
         ending = "\r\n" if "\r\n" in text else "\n"
         before, after = (part.replace("\r\n", "\n").replace("\n", ending) for part in (old, new))
         # Counted in what the model may see, or a secret could be guessed by the letter.
         if (count := text.count(before) if before in clean(text) else 0) != 1:
             raise InvalidInputError(f"`old` stands in {count} places, and must stand in one.")
-        return job.run.attach(text.replace(before, after).encode())
+        text = text.replace(before, after)
+        # A result keeps a secret out of the store, which an attachment cannot.
+        return [text] if find(text) else job.run.attach(text.encode())
 
     # Recorded before it is written: after a crash between the two, it must not be applied twice.
-    job.checkout.write(path, job.run.fetch(job.run.step("edited", edited)).decode())
+    kept = job.run.step("edited", edited)
+    job.checkout.write(path, job.run.fetch(kept).decode() if isinstance(kept, str) else kept[0])
     return {"written": path}
 
 
