@@ -64,6 +64,8 @@ class Engine:
             clock=clock,
             notifier=Notifier(self.config.webhook()),
         )
+        if not self.log.sealed and not self.log.backend.guarantees.local:
+            self.log.backend.admit = self._admit_plain_state
         # On disk, the index would be a plain copy of a sealed store. Proposals stay out of it.
         index = Index("" if self.log.sealed else self.index_path())
         self.main = self.log.stream(MAIN, Index() if self.log.journal else index, base=index)
@@ -71,6 +73,11 @@ class Engine:
         timeout = seconds(self.config.state.read_timeout)
         self.gate = Gate(self.log, self.main, self.config.policy, timeout)
         self.memory = GovernedStateClient(self.gate)
+
+    def _admit_plain_state(self) -> None:
+        from stateward.stores.visibility import require_key_if_public
+
+        require_key_if_public(self.url, self.config)
 
     def index_path(self) -> str:
         """One file for each place where a store can be. The store's id is checked inside it."""

@@ -29,7 +29,7 @@ def enter(monkeypatch):
 
 class TestKillAndResume:
     def test_artifacts_across_runs_on_gitea(self):
-        repo = new_repository()
+        repo = new_repository(private=True)
         kill_and_resume("artifact:", lambda attempt: repo.job())
 
     def test_artifacts_across_attempts(self, github):
@@ -37,7 +37,7 @@ class TestKillAndResume:
         kill_and_resume("artifact:", lambda attempt: run.rerun(all_jobs=False).job().environment)
 
     def test_issues_on_gitea(self):
-        repo = new_repository()
+        repo = new_repository(private=True)
         kill_and_resume(f"github-issues://{repo.name}", lambda attempt: repo.environment())
 
     def test_projects(self, github):
@@ -48,7 +48,7 @@ class TestKillAndResume:
 
 
 def test_copy_moves_a_store_in_and_out_of_issues_on_gitea(monkeypatch):
-    repo = new_repository()
+    repo = new_repository(private=True)
     for name, value in repo.environment().items():
         monkeypatch.setenv(name, value)
     there_and_back(f"github-issues://{repo.name}")

@@ -17,6 +17,7 @@ class Issues:
         self.labels = defaultdict(dict)
         self.max_comments = 2500
         for method, path, handler in (
+            ("GET", "", lambda request: {"private": True, "default_branch": "main"}),
             ("GET", "/issues", self._list),
             ("POST", "/issues", self._create),
             ("GET", "/issues/{issue_number}", self._issue),

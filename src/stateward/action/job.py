@@ -16,6 +16,7 @@ from stateward.errors import InvalidInputError
 from stateward.github import runtime
 from stateward.stores import redact
 from stateward.stores.artifact.scope import digest
+from stateward.stores.visibility import require_key_if_public
 
 
 class Inputs(config.Section, frozen=True):
@@ -117,6 +118,9 @@ class WorkflowJob:
         return kept | {"STATEWARD_STORE": self.store}
 
     def open(self, proposals: Path | str = "") -> Engine:
+        if proposals and not (settings := config.load()).keys():
+            # They are uploaded as an artifact of this repository, wherever the store is.
+            require_key_if_public("artifact:", settings)
         return Engine(self.store, proposals=proposals)
 
 

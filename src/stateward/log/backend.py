@@ -40,6 +40,8 @@ class Backend:
         self.clock = clock
         self.guarantees = store.guarantees
         self.patience = PATIENCE
+        self.admit: Callable[[], None] | None = None
+        """Comes before the first write, and may refuse it."""
         self._prefix = stream_name("ns", namespace) + "/" if namespace else ""
         self._largest = min(_MAX_OBJECT_BYTES, self.guarantees.max_commit_bytes)
 
@@ -51,6 +53,9 @@ class Backend:
         note: Note | None = None,
         deadline: float | None = None,
     ) -> None:
+        if admit := self.admit:
+            admit()
+            self.admit = None
         if len(data) <= self._largest:
             return self._save(stream, expected, data, note, deadline)
         # The shards come first, so a reader never meets a pointer to half a commit.

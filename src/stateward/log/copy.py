@@ -69,6 +69,13 @@ def copy(
     )
 
 
+def is_plain(store: StateStoreClient) -> bool:
+    """Whether any of its namespaces can be read without a key."""
+    sides = [_Side(store, prefix) for prefix in _namespaces(store)]
+    heads = [(side, side.bounds(MAIN).head) for side in sides]
+    return any(head and not side.at(MAIN, head)[0].key for side, head in heads)
+
+
 def check(store: StateStoreClient) -> None:
     """Reads every commit as `copy` would, so that a bad file is refused before anything is sent."""
     for prefix in _namespaces(store):

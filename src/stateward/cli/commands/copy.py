@@ -10,8 +10,9 @@ from stateward.cli.options import as_json, named_store, store_option
 from stateward.cli.output import progress, say, show, show_json
 from stateward.errors import InvalidInputError, StateAccessDeniedError
 from stateward.log import archive_file
-from stateward.log.copy import Report, check, copy
+from stateward.log.copy import Report, check, copy, is_plain
 from stateward.stores import StateStoreClient
+from stateward.stores.visibility import require_key_if_public
 
 
 @click.command()
@@ -43,6 +44,8 @@ def command(places: tuple[str, ...], store: str | None, as_json: bool) -> None:
         else:
             origin = stack.enter_context(archive_file.reading(os.path.expanduser(source)))
             check(origin)
+        if _is_url(target) and is_plain(origin):
+            require_key_if_public(target.strip(), config.load())
         destination = stack.enter_context(_writable(target))
         tick = stack.enter_context(progress("Copied commit"))
 

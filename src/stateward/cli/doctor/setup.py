@@ -12,6 +12,7 @@ from stateward.github import results, runtime
 from stateward.memory import policy
 from stateward.proposals.checks import Rules
 from stateward.proposals.registry import Registry
+from stateward.stores.visibility import is_public
 from stateward.sync import settings as sync_settings
 
 _NEW_KEY = "export STATE_ENCRYPTION_KEY=$(openssl rand -base64 32)   # or the key that you have"
@@ -45,11 +46,20 @@ def check_store(settings: config.Config, url: str, namespace: str | None) -> Ite
     try:
         with Engine(url, config=settings, namespace=namespace) as engine:
             engine.gate.catch_up()
+            public = not sealed and is_public(engine.url)
+            if public and settings.state_persistence.encryption.enabled is False:
+                yield Finding("warning", "key", "The repository is public, and so is the state.")
+            elif public:
+                yield Finding(
+                    "problem", "key", "The repository is public, and needs one.", _NEW_KEY
+                )
             written = bool(engine.log.identity())
             engine.log.prepare(writing=written)
             if written:
                 yield Finding("ok", "store", f"{shown} answers, at head {engine.main.head()}.")
-                yield Finding("ok", "key", "It opens the store." if sealed else "None is needed.")
+                if not public:
+                    said = "It opens the store." if sealed else "None is needed."
+                    yield Finding("ok", "key", said)
             else:
                 yield Finding("warning", "store", f"{shown} is empty. The first write starts it.")
             yield from _check_back_end(engine)
