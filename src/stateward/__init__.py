@@ -12,6 +12,7 @@ from stateward.errors import (
     EffectNotDoneError,
     EncryptionKeyError,
     InvalidInputError,
+    MapError,
     RunFencedError,
     RunPausedError,
     StateAccessDeniedError,
@@ -40,7 +41,8 @@ if TYPE_CHECKING:
     )
     from stateward.runs.kinds import EffectKind
     from stateward.runs.managed import Managed
-    from stateward.runs.run import Run
+    from stateward.runs.retry import Retry
+    from stateward.runs.run import Run, current_run, effect, step
     from stateward.state import State, open
     from stateward.stores.protocol import StateStoreClient
 
@@ -52,12 +54,16 @@ _MODULES = {
     "GovernedStateClient": "memory.client",
     "Managed": "runs.managed",
     "ReadPolicy": "memory.types",
+    "Retry": "runs.retry",
     "Run": "runs.run",
     "State": "state",
     "StateMetadata": "memory.types",
     "StateStoreClient": "stores.protocol",
     "WritePolicy": "memory.types",
+    "current_run": "runs.run",
+    "effect": "runs.run",
     "open": "state",
+    "step": "runs.run",
 }
 
 __all__ = [
@@ -72,7 +78,9 @@ __all__ = [
     "GovernedStateClient",
     "InvalidInputError",
     "Managed",
+    "MapError",
     "ReadPolicy",
+    "Retry",
     "Run",
     "RunFencedError",
     "RunPausedError",
@@ -92,7 +100,10 @@ __all__ = [
     "StatewardError",
     "StepTimeoutError",
     "WritePolicy",
+    "current_run",
+    "effect",
     "open",
+    "step",
 ]
 
 if not TYPE_CHECKING:

@@ -98,6 +98,16 @@ class StepTimeoutError(StatewardError, TimeoutError):
     """A step or effect ran past its `timeout`."""
 
 
+class MapError(ExceptionGroup[Exception]):
+    """Some items of `run.map` failed. `errors` has their exceptions, by the item's index.
+
+    `results` has every item's result, or else its exception.
+    """
+
+    errors: dict[int, Exception]
+    results: list[object]
+
+
 class EffectNotDoneError(StatewardError):
     """Raised by an effect's function when it is certain that it changed nothing outside.
 

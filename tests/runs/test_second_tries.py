@@ -107,12 +107,12 @@ def test_waiting_checkpoints_that_landed_are_not_stored_again_after_gc(store, sa
         run.checkpoint([1, 2, 3])
         store.fault = lose_the_reply
         with pytest.raises(StateServiceUnavailableError):
-            run._steps.attempt.flush()
+            run._steps.attempt.writer.flush()
         store.heal()
         with stateward.open(store) as collector:
             collector.gc()
         if same_process:
-            run._steps.attempt.flush()
+            run._steps.attempt.writer.flush()
         with stateward.open(store) as later, later.run("r") as resumed:
             assert resumed.restore() == [1, 2, 3]
         with suppress(stateward.RunFencedError):

@@ -102,7 +102,7 @@ def test_the_minutes_upload_leaves_none_for_the_timer(github, opened):
         for _ in range(3):
             github.clock.sleep(60)
             run.step("note", note)
-            run._steps.attempt.flush_quietly()  # What the timer does, a moment later.
+            run._steps.attempt.writer.flush_quietly()  # What the timer does, a moment later.
             run.step("note", note)
         assert job.uploads == rationed + 3
 

@@ -119,7 +119,7 @@ def _worked_on(job: WorkflowJob, engine: Engine, name: str, began: float) -> Run
 def _finish(engine: Engine, name: str) -> int:
     """No single `stateward step` knows that it was the last. The command's success says so."""
     try:
-        with Run(engine.runs, Opening(name=name, join=True)):
+        with Run(engine.runs, Opening(name=name, share="script")):
             return 0
     except RunPausedError as pause:
         return pause.exit_status

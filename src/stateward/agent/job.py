@@ -95,8 +95,8 @@ class Job:
         except Exception as error:
             # Told that it failed, a model would try again, and it may have been done.
             steps = self.run._steps
-            if step := next(iter(steps.attempt.fold.intents), None):
-                raise steps.advice.in_doubt(step, f"It failed with {summary(error)}") from error
+            if intent := next(iter(steps.attempt.fold.intents.values()), None):
+                raise steps.advice.in_doubt(intent, f"It failed with {summary(error)}") from error
             raise
         return receipt.result if receipt.done else {"proposed": "It is done after this run ends."}
 

@@ -25,7 +25,7 @@ from stateward.memory.reads import hand_over
 from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext, Finding
 from stateward.runs.fold import RunFold
-from stateward.runs.numbering import outermost
+from stateward.runs.recorded import outermost
 
 
 class Span(NamedTuple):
@@ -58,7 +58,7 @@ class Exposure:
                 # A redo records an effect again, though it was performed only once.
                 if not effect or self._results.setdefault(_identity(record), place) == place:
                     pins = (*payload.relied, *payload.wrote)
-            case kinds.Proposal():
+            case kinds.Proposal() | kinds.Failure():
                 pins = payload.relied
             case kinds.Event("released", data) if read := parsed(data, Verdict):
                 pins = ((read.key, read.generation),)
@@ -68,7 +68,7 @@ class Exposure:
                     self._blind_until = place
             case kinds.Forget():
                 start, pins = 0, payload.touched
-        if isinstance(payload, kinds.Result | kinds.Proposal):
+        if isinstance(payload, kinds.Result | kinds.Proposal | kinds.Failure | kinds.Call):
             self._known.add(record.step)
         self._had += [(start, place, pin) for pin in pins]
 

@@ -127,8 +127,14 @@ def entry_for(record: Record[Any]) -> Entry | None:
         position=header.position,
     )
     match payload := record.payload:
-        case kinds.Applied() | kinds.Attachment() | kinds.Event("progress"):
+        case kinds.Applied() | kinds.Attachment() | kinds.Event("progress") | kinds.Call(path=""):
             return None
+        case kinds.Failure(doubt=True):
+            return None  # Its intent tells of it.
+        case kinds.Failure():
+            entry.kind, entry.seconds = "effect" if payload.effect else "step", payload.seconds
+            entry.level = "warning" if payload.effect or payload.cancelled else "error"
+            entry.time = moment(payload.started + payload.seconds or header.time)
         case kinds.Event():
             _of_event(entry, record)
         case kinds.Result():
@@ -193,8 +199,10 @@ def _of_run(entry: Entry, payload: kinds.Stored) -> None:
             entry.summary = f"Effect {entry.step!r} was not done" + (
                 f", according to {by!r}" if by else ""
             )
-        case kinds.Forget():
+        case kinds.Forget() | kinds.Call():
             entry.kind = "forget"
+        case kinds.Patch():
+            entry.kind = "event"
 
 
 def how_it_stands(run: str, status: str, message: str) -> str:

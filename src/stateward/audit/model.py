@@ -133,7 +133,7 @@ class Waiting(Struct, kw_only=True):
     run: str = ""
     step: str = ""
     id: str = ""
-    """Of an approval."""
+    """Of an approval, or of the try of an effect that is in doubt."""
     expires_at: str = ""
     key: str = ""
     sources: list[str] = []

@@ -21,10 +21,10 @@ from stateward.log.records import Pin, Record
 from stateward.log.verify import missing_tail
 from stateward.memory.index import RunRow
 from stateward.memory.types import AgentContext
-from stateward.runs.advice import Advice
+from stateward.runs.advice import Advice, try_of
 from stateward.runs.approvals import approval_id
 from stateward.runs.fold import RunFold
-from stateward.runs.holders import is_dead
+from stateward.runs.holders import is_at_work, is_dead
 from stateward.runs.retention import ENDED
 from stateward.runs.transcript import transcript
 from stateward.values import check_name, loads
@@ -171,11 +171,20 @@ class RunAudit:
         critical = {(e.key, e.generation) for e, _ in of_main if e.kind == "released"}
         own = [o for o in own if o[0].kind != "released" or _pin(o[0]) not in critical]
         lines = merge(own, of_main, key=place)
-        return [self._with_value(*line) if values else line[0] for line in lines]
+        return [self._with_value(*line) if values else self._told(*line) for line in lines]
+
+    def _told(self, entry: Entry, record: Record[Any]) -> Entry:
+        """An error's words can hold a fact, and so pass the gate as a value does."""
+        failure = record.payload
+        if not isinstance(failure, kinds.Failure) or entry.key or not failure.summary:
+            return entry
+        if self.damage or self.disclosure.withheld(record):
+            return replace(entry, summary=f"{entry.summary}: {failure.summary.partition(':')[0]}")
+        return replace(entry, summary=f"{entry.summary}: {failure.summary}")
 
     def _with_value(self, entry: Entry, record: Record[Any]) -> Entry:
         if entry.key or (raw := _value_in(record)) is None:
-            return entry
+            return self._told(entry, record)
         reason = self.withheld(record)
         return replace(entry, withheld=reason) if reason else replace(entry, value=loads(raw))
 
@@ -250,7 +259,7 @@ class RunAudit:
         fold = self.fold
         newest: dict[str, tuple[Record[Any], Any]] = {}
         newest.update((record.step, (record, "proposed")) for record in fold.unperformed())
-        newest.update((step, (record, "not_done")) for step, record in fold.declined.items())
+        newest.update((step, (record, "not_done")) for step, record in fold.declined().items())
         for step, record in fold.intents.items():
             newest[step] = record, "in_doubt" if self._in_doubt(record) else "running"
         newest.update((step, (r, "done")) for step, r in fold.results.items() if r.payload.effect)
@@ -267,7 +276,7 @@ class RunAudit:
     def _in_doubt(self, record: Record[kinds.Intent]) -> bool:
         log = self._engine.log
         over = self.row.state.status != "running" or record.payload.deadline <= log.clock.now()
-        return over or is_dead(record, log.actor)
+        return (over or is_dead(record, log.actor)) and not is_at_work(record.payload)
 
     def waiting(self, *, values: bool = False) -> list[Waiting]:
         if self.row.state.status in ENDED or self.damage:
@@ -323,7 +332,8 @@ def _doubt(record: Record[kinds.Intent], advice: Advice) -> Waiting:
         kind="in_doubt",
         summary=f"The effect {step!r} is in doubt. {why}",
         since=moment(record.header.time),
-        commands=[advice.command("resolve", "--step", step, f) for f in ("--done", "--not-done")],
+        commands=advice.answers(record),
+        id=try_of(record.payload),
         run=advice.run,
         step=step,
     )

@@ -95,7 +95,7 @@ def parse_header(line: bytes) -> Header:
     try:
         try:
             header = _HEADER.decode(line)
-            if (version := header.format) == FORMAT:
+            if 1 <= (version := header.format) <= FORMAT:
                 return header
         except msgspec.ValidationError:
             version = msgspec.json.decode(line, type=_Versioned).format

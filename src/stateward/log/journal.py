@@ -178,7 +178,7 @@ class Journal:
 
     def _entry(self, text: bytes) -> Entry:
         line = msgspec.json.decode(text, type=_Line)
-        if line.format != FORMAT:
+        if not 1 <= line.format <= FORMAT:
             raise StateIntegrityError(f"The proposals are in format {line.format}. Upgrade.")
         if line.sealed:
             if line.wrapped not in self._data_keys:

@@ -27,6 +27,18 @@ def describe(record: Record[Any]) -> str:
         case kinds.Result(effect=effect, settled_by=by):
             settled = f", according to {by!r}" if by else ""
             return f"Finish {'effect' if effect else 'step'} {step!r}{settled}"
+        case kinds.Failure(effect=effect, cancelled=cancelled, settled_by=by):
+            what = "was cancelled" if cancelled else "was not done" if effect else "failed"
+            settled = f", according to {by!r}" if by else ""
+            return f"{'Effect' if effect else 'Step'} {step!r} {what}{settled}"
+        case kinds.Call(path=path):
+            return f"{step!r} is now {path!r}" if path else f"Begin {step!r}"
+        case kinds.Patch(name, applied):
+            return f"Take the {'new' if applied else 'old'} way at {name!r}"
+        case kinds.Forget(failures=failures) if failures:
+            return f"Release {count(len(failures), 'failure')}, to be tried again"
+        case kinds.Forget(reason, (), (), by) if step:
+            return f"{step!r} is {reason}" + (f", according to {by!r}" if by else "")
         case kinds.Checkpoint(number=number):
             return f"Checkpoint {number}"
         case kinds.Intent(stopped=stopped):
@@ -55,8 +67,10 @@ def note_for(commit: Commit, *, sealed: bool) -> Note:
     signed = f"{header.stream} at position {header.position}, by {header.actor}"
     if sealed:
         return Note(f"Update encrypted state\n\n{signed}")
-    lines = [describe(record) for record in commit.records[:_MOST_LINES]]
-    more = len(commit.records) - 1
+    # An effect that is in doubt is told of by its intent.
+    told = [record for record in commit.records if not getattr(record.payload, "doubt", False)]
+    lines = [describe(record) for record in (told or commit.records)[:_MOST_LINES]]
+    more = len(told or commit.records) - 1
     subject = lines[0][:120] + (f" (and {more} more)" if more else "")
     changed = {}
     for record in commit.records:

@@ -13,13 +13,13 @@ from msgspec import Raw, Struct, field
 
 from stateward.values import NULL
 
-FORMAT = 1
+FORMAT = 2
 
 Pin = tuple[str, int]
 """A key and a generation: one version of a fact."""
 
 FailedCall = tuple[str, str, str]
-"""A name, a digest of arguments, and the step id that the same call gets if it is made again."""
+"""A call's path and digest, and the id of the step that another try of it carries on."""
 
 RunStatus = Literal["running", "paused", "failed", "finished", "abandoned"]
 
@@ -192,6 +192,52 @@ class Result(Stored, frozen=True):
     """`probe`, or the person who said that the effect was done."""
     erased: str = ""
     """The key whose erasure took the value."""
+    occurrence: int = 0
+    """Among equal calls, from 1. Format 1 has none."""
+    turn: int = 0
+    """Its place among the outcomes of calls that ran side by side."""
+    awaited: bool = False
+    refused: str = ""
+    """Why the value of an effect, which was done, could not be stored."""
+
+
+class Failure(Stored, frozen=True):
+    """The error with which a step or an effect ended. Most fields are as in `Result`."""
+
+    arguments: str
+    error: Raw = field(default_factory=_null)
+    summary: str = ""
+    started: float = 0
+    seconds: float = 0
+    effect: bool = False
+    relied: tuple[Pin, ...] = ()
+    settled_by: str = ""
+    erased: str = ""
+    occurrence: int = 0
+    turn: int = 0
+    awaited: bool = False
+    cancelled: bool = False
+    doubt: bool = False
+    """The error does not say whether the effect was done, and so is not its outcome."""
+
+
+class Call(Stored, frozen=True):
+    """Says which call has this id, where no outcome does, or a person has renamed it."""
+
+    arguments: str
+    occurrence: int
+    path: str = ""
+    """The name that it has now."""
+    key: str = ""
+    """The idempotency key for another try."""
+    awaited: bool = False
+
+
+class Patch(Stored, frozen=True):
+    """What `run.patched` answers in this run."""
+
+    name: str
+    applied: bool
 
 
 class Checkpoint(Stored, frozen=True):
@@ -205,6 +251,8 @@ class Checkpoint(Stored, frozen=True):
     relied: tuple[Pin, ...] = ()
     failed: tuple[FailedCall, ...] = ()
     """The calls that have begun, or ceased, to wait for another try."""
+    calls: tuple[tuple[str, str, int], ...] | None = None
+    """For each path and digest whose count has changed, how many such calls were made."""
 
 
 class Intent(Stored, frozen=True):
@@ -217,6 +265,10 @@ class Intent(Stored, frozen=True):
     process: int
     stopped: str = ""
     """The error with which its holder gave up, not knowing the outcome."""
+    born: int = 0
+    """When the process started, by its machine's count, while it waits for the effect."""
+    occurrence: int = 0
+    awaited: bool = False
 
 
 class Forget(Stored, frozen=True):
@@ -229,6 +281,10 @@ class Forget(Stored, frozen=True):
     attachments: tuple[str, ...] = ()
     touched: tuple[Pin, ...] = ()
     """Facts that the forgotten work read or wrote, and which what remains may still hold."""
+    failures: tuple[str, ...] = ()
+    """Calls of which only the failure is forgotten."""
+    loose: tuple[str, ...] = ()
+    """Calls that stay, but that a replay need not come to."""
 
 
 class Attachment(Stored, frozen=True):
@@ -244,6 +300,7 @@ class Proposal(Stored, frozen=True):
     kind: str
     arguments: Raw
     relied: tuple[Pin, ...] = ()
+    occurrence: int = 0
 
 
 class Approval(Stored, frozen=True):
@@ -255,6 +312,7 @@ class Approval(Stored, frozen=True):
     by: str = ""
     comment: str = ""
     used: bool = False
+    occurrence: int = 0
 
 
 KINDS: dict[str, type[Stored]] = {
@@ -270,6 +328,9 @@ KINDS: dict[str, type[Stored]] = {
     "attempt": Attempt,
     "tool_output": Result,
     "partial_result": Result,
+    "failure": Failure,
+    "call": Call,
+    "patch": Patch,
     "agent_context": Checkpoint,
     "intent": Intent,
     "forget": Forget,

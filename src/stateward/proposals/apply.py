@@ -16,6 +16,7 @@ from hashlib import sha256
 from typing import Any
 
 from msgspec import Raw, Struct, field
+from msgspec.structs import replace
 
 from stateward._util.redact import storable, summary
 from stateward.errors import (
@@ -38,10 +39,12 @@ from stateward.proposals import facts
 from stateward.proposals.checks import Item, Rules, check, fresh, marker
 from stateward.proposals.work import Fitting
 from stateward.runs import approvals
-from stateward.runs.attempt import Attempt, require_runnable
+from stateward.runs.attempt import Attempt
 from stateward.runs.fold import RunFold
-from stateward.runs.kinds import digest_of, perform
+from stateward.runs.kinds import perform
+from stateward.runs.lease import require_runnable
 from stateward.runs.manager import Runs
+from stateward.runs.recorded import digest_of
 from stateward.values import dumps, loads
 
 _REFUSALS = (InvalidInputError, StateConflictError, StateRefusedError)
@@ -215,11 +218,11 @@ class Application:
         was = attempt.found.state.reason if attempt.found else ""
         waits = len(ready) == 0 or self._awaits_answer(attempt.fold, ready[0])
         if new or not waits or was == _APPLYING or (was == _REFUSED and not hindrance):
-            attempt.take_over(reason=_APPLYING)
+            attempt.lease.take(reason=_APPLYING)
             for record in fitting.attachments:
-                attempt.attach(record.payload.data, record.step, record.payload.ref)
+                attempt.writer.attach(record.payload.data, record.step, record.payload.ref)
             if new:
-                attempt.commit(lambda: [*fit().records, marker(new)])
+                attempt.writer.commit(lambda: [*fit().records, marker(new)])
             self._close(attempt, claimed, self._perform(attempt, ready, report) or hindrance)
         elif ready:
             self.report.exit_status = self.report.exit_status or RunPausedError.exit_status
@@ -284,7 +287,7 @@ class Application:
                 if proposal.kind in self._rules.approve and not self._approved(attempt, record):
                     continue
                 kind, guard = self._runs.kinds(proposal.kind), partial(self._recheck, proposal)
-                result = perform(steps, step, step, kind, proposal, guard)
+                result = perform(steps, record, kind, guard)
                 report.effects.append(_described(record, result=result))
             except RunPausedError as pause:
                 self.report.exit_status = self.report.exit_status or pause.exit_status
@@ -307,7 +310,8 @@ class Application:
             by = attempt.fold.approvals[f"{step}/approval#1"].payload.by
             value, now = dumps({"rejected": str(error)}), self._log.clock.now()
             result = kinds.Result(digest_of(record.payload), value, now, effect=True, settled_by=by)
-            attempt.record(attempt.make(result, step, "tool_output"), critical=True)
+            result = replace(result, occurrence=record.payload.occurrence)
+            attempt.writer.store(attempt.make(result, step, "tool_output"))
             self.report.warnings.append(f"{error} It was not performed.")
             return False
         return True
@@ -315,18 +319,24 @@ class Application:
     def _close(self, attempt: Attempt, claimed: RunState, pause: RunPausedError | None) -> None:
         advice = self._runs.advice(attempt)
         if pause:
-            attempt.close("paused", pause.reason, storable(pause.message), storable(pause.remedy))
+            attempt.lease.close(
+                "paused", pause.reason, storable(pause.message), storable(pause.remedy)
+            )
             self._log.notifier.alert("paused", str(pause))
         elif claimed.status == "finished":
-            attempt.close("finished")
+            attempt.lease.close("finished")
             self._runs.finished(attempt)
         elif claimed.reason == "proposed":
-            attempt.close("paused", "proposed", "Its effects were performed.", advice.resume())
+            attempt.lease.close(
+                "paused", "proposed", "Its effects were performed.", advice.resume()
+            )
         elif claimed.status in ("paused", "failed") and claimed.reason not in (_APPLYING, _REFUSED):
             remedy = f"In the words of the read-only job:\n{claimed.remedy}"
-            attempt.close(claimed.status, claimed.reason, claimed.message, remedy)
+            attempt.lease.close(claimed.status, claimed.reason, claimed.message, remedy)
         else:
-            attempt.close("paused", "interrupted", "Its job ended before it did.", advice.resume())
+            attempt.lease.close(
+                "paused", "interrupted", "Its job ended before it did.", advice.resume()
+            )
 
     def refuse(self, error: Exception, consequence: str) -> None:
         ours = isinstance(error, StatewardError)

@@ -107,7 +107,13 @@ def _of_main(payload: Any) -> kinds.Stored | None:
 
 def _of_run(payload: Any) -> kinds.Stored | None:
     match payload:
-        case kinds.Result(effect=False, settled_by="", erased=""):
+        case kinds.Failure(effect=False, settled_by="", erased="", doubt=False):
+            _pins(payload.relied)
+            _time(payload.started, payload.seconds)
+            return replace(payload, error=_value(payload.error), summary=storable(payload.summary))
+        case kinds.Call(path="", key="") | kinds.Patch():
+            return payload
+        case kinds.Result(effect=False, settled_by="", erased="", refused=""):
             _pins([*payload.relied, *payload.wrote])
             _time(payload.started, payload.seconds)
             return replace(payload, value=_value(payload.value), usage=_value(payload.usage))
@@ -120,7 +126,7 @@ def _of_run(payload: Any) -> kinds.Stored | None:
             return replace(payload, arguments=_value(payload.arguments))
         case kinds.Approval() if not payload.answer or payload.used:
             _time(payload.expires_at)
-            return kinds.Approval(_value(payload.action), payload.expires_at, used=payload.used)
+            return replace(payload, action=_value(payload.action), answer="", by="", comment="")
         case kinds.Attachment(blob=None):
             check_name(payload.ref, "reference")
             return payload

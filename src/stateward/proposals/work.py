@@ -16,6 +16,7 @@ from stateward.log.records import Pin, Record
 from stateward.runs.approvals import is_current
 from stateward.runs.checkpoints import Position, materialise
 from stateward.runs.fold import RunFold
+from stateward.runs.recorded import digest_of, enclosing
 
 
 class Fitting:
@@ -29,6 +30,8 @@ class Fitting:
         self._moved = moved
         self._now = now
         self._position = Position()
+        self._added: set[str] = set()
+        self._others: set[str] = set()
 
     def add(self, record: Record[Any]) -> None:
         payload = record.payload
@@ -46,8 +49,21 @@ class Fitting:
     def _fit(self, step: str, payload: Any) -> kinds.Stored | None:
         fold = self.fold
         taken = step in fold.results or step in fold.intents or step in fold.proposals
+        if any(outer in self._others for outer in (step, *enclosing(step))):
+            return None
         match payload:
-            case kinds.Result() if not taken:
+            case kinds.Call() if (known := self._identity(step)) and known != _of(payload):
+                self._others.add(step)  # The store has another call under this id.
+            case kinds.Call() if step not in fold.calls:
+                return payload
+            case kinds.Patch() if payload.name not in fold.patches:
+                return payload
+            case kinds.Failure() if not (taken or step in fold.failures) or (
+                payload.cancelled and step in self._added
+            ):
+                return replace(payload, relied=self._pins(payload.relied))
+            case kinds.Result() if not (taken or step in fold.failures):
+                self._added.add(step)
                 relied, wrote = self._pins(payload.relied), self._pins(payload.wrote)
                 return replace(payload, relied=relied, wrote=wrote)
             case kinds.Proposal() if not taken:
@@ -61,6 +77,10 @@ class Fitting:
             case kinds.Event():
                 return payload
         return None
+
+    def _identity(self, step: str) -> tuple[str, int] | None:
+        record = next((table[step] for table in self.fold.by_call() if step in table), None)
+        return _of(record.payload) if record and record.payload.occurrence else None
 
     def _follows(self, checkpoint: kinds.Checkpoint) -> bool:
         if not self.fold.admits(checkpoint):
@@ -84,8 +104,12 @@ class Fitting:
 
     def _forget(self, forget: kinds.Forget) -> kinds.Forget:
         fold = self.fold
-        kept = {*fold.intents, *fold.approvals, *fold.declined}
-        kept.update(step for step, record in fold.results.items() if record.payload.effect)
+        kept = {*fold.intents, *(s for s, r in fold.approvals.items() if r.payload.answer)}
+        outcomes: list[Record[Any]] = [*fold.results.values(), *fold.failures.values()]
+        kept.update(record.step for record in outcomes if record.payload.effect)
+        kept.update(
+            s for s, record in fold.calls.items() if record.payload.key or record.payload.path
+        )
         # Each checkpoint rests on the one before, so only the newest ones can go.
         first = min(forget.checkpoints, default=None)
         return replace(
@@ -93,8 +117,14 @@ class Fitting:
             steps=tuple(step for step in forget.steps if step not in kept),
             checkpoints=tuple(n for n in fold.checkpoints if first is not None and n >= first),
             attachments=(),
+            failures=tuple(step for step in forget.failures if step not in kept),
+            loose=tuple(step for step in forget.loose if not fold.is_effect(step)),
             touched=self._pins(forget.touched),
         )
 
     def _pins(self, pins: Iterable[Pin]) -> tuple[Pin, ...]:
         return tuple(self._moved.get(pin, pin) for pin in pins)
+
+
+def _of(payload: Any) -> tuple[str, int]:
+    return digest_of(payload), payload.occurrence

@@ -1,8 +1,11 @@
 """Pauses, each with the exact command that continues the run."""
 
 import shlex
+from collections.abc import Callable
+from hashlib import sha256
 
 from stateward.errors import RunPausedError
+from stateward.log.records import Intent, Record
 
 SEED = "run:"
 """Stands for a pointer where the work was another run's, which no redo of this one can reach."""
@@ -15,6 +18,7 @@ class Advice:
         self.run = run
         self._options = options
         self._command = command
+        self.on_pause: Callable[[RunPausedError], None] = lambda pause: None
 
     def command(self, verb: str, *arguments: str) -> str:
         if self.run.startswith("-"):
@@ -31,9 +35,21 @@ class Advice:
             f"{verb} continue{' by starting' if first else ', start'} the run {self.run!r} again."
         )
 
-    def pause(self, reason: str, message: str, first: str = "") -> RunPausedError:
-        message = f"The run {self.run!r} is paused: {message}"
-        return RunPausedError(message, reason=reason, remedy=self.resume(first))
+    def pause(
+        self,
+        reason: str,
+        message: str,
+        first: str = "",
+        kind: type[RunPausedError] = RunPausedError,
+    ) -> RunPausedError:
+        return self._pause(reason, message, self.resume(first), kind)
+
+    def _pause(
+        self, reason: str, message: str, remedy: str, kind: type[RunPausedError] = RunPausedError
+    ) -> RunPausedError:
+        pause = kind(f"The run {self.run!r} is paused: {message}", reason=reason, remedy=remedy)
+        self.on_pause(pause)
+        return pause
 
     def redo(self, reason: str, message: str, pointer: str) -> RunPausedError:
         redo = self.command("resolve", "--redo", pointer)
@@ -43,15 +59,36 @@ class Advice:
     def start_anew(self, reason: str, message: str) -> RunPausedError:
         abandon = self.command("resolve", "--abandon")
         remedy = f"Give it up, and start a new run without that checkpoint:\n  {abandon}"
-        message = f"The run {self.run!r} is paused: {message}"
-        return RunPausedError(message, reason=reason, remedy=remedy)
+        return self._pause(reason, message, remedy)
 
-    def in_doubt(self, step: str, why: str) -> RunPausedError:
-        done, undone = (
-            self.command("resolve", "--step", step, f) for f in ("--done", "--not-done")
+    def finished(self, name: str) -> RunPausedError:
+        reopen = self.command("resolve", "--reopen")
+        pause = RunPausedError(
+            f"The run {self.run!r} has finished, and {name!r} was not part of it.",
+            reason="finished",
+            remedy=f"Use a new run id. Or, to add to this run:\n  {reopen}",
         )
+        self.on_pause(pause)
+        return pause
+
+    def answers(self, intent: Record[Intent]) -> list[str]:
+        """The commands that say that this try of an effect was done, and that it was not."""
+        about = ("--step", intent.step, "--try", try_of(intent.payload))
+        return [self.command("resolve", *about, answer) for answer in ("--done", "--not-done")]
+
+    def in_doubt(self, intent: Record[Intent], why: str) -> RunPausedError:
+        done, undone = self.answers(intent)
         return self.pause(
             "in_doubt",
-            f"the effect {step!r} is in doubt. {why}",
+            f"the effect {intent.step!r} is in doubt. {why}",
             f"Find out whether it happened, and say so with one of:\n  {done}\n  {undone}",
         )
+
+    def give_result(self, step: str) -> str:
+        done = self.command("resolve", "--step", step, "--correct", "--done", "--result", "JSON")
+        return f"It was done. Give it a result:\n  {done}"
+
+
+def try_of(intent: Intent) -> str:
+    """Differs each time that the effect is begun, so an answer cannot land on a later try."""
+    return sha256(f"{intent.key} {intent.deadline} {intent.process}".encode()).hexdigest()[:8]

@@ -16,9 +16,12 @@ from stateward.errors import (
     StateExpiredError,
     StateNotFoundError,
 )
-from stateward.log.records import Approval, Record
+from stateward.log.records import Approval, Forget, Record
 from stateward.runs.advice import Advice
 from stateward.runs.attempt import Attempt
+from stateward.runs.branches import current_branch
+from stateward.runs.recorded import digest_of
+from stateward.runs.steps import Steps
 
 
 def approval_id(record: Record[Approval]) -> str:
@@ -27,27 +30,53 @@ def approval_id(record: Record[Approval]) -> str:
     return sha256(msgspec.json.encode(parts)).hexdigest()[:16]
 
 
-def require(attempt: Attempt, advice: Advice, step: str, action: Raw, lifetime: float) -> str:
+def ask(steps: Steps, name: str, action: Raw, lifetime: float) -> str:
+    """`run.approval`. A request for another action is another call, and withdraws the first."""
+    attempt, approvals = steps.attempt, steps.attempt.fold.approvals
+    call = steps.new_call(name, digest_of(Approval(action, 0)))
+    call.branch = current_branch()
+
+    async def approved() -> str:
+        if call.step not in approvals:
+            if steps.replay.finished:
+                raise steps.advice.finished(call.path)
+            steps.announce(call)
+            others = call.level.unreached.get(call.path, ())
+            if stale := [s for s in others if s in approvals and not approvals[s].payload.answer]:
+                attempt.writer.owe(attempt.make(Forget("its action changed", tuple(stale))))
+        try:
+            return require(attempt, steps.advice, call.step, action, lifetime, call.occurrence)
+        finally:
+            call.level.follow(call)  # A person has been asked about this path.
+
+    return steps.carry_out(steps.claim(call), approved)
+
+
+def require(
+    attempt: Attempt, advice: Advice, step: str, action: Raw, lifetime: float, occurrence: int = 1
+) -> str:
     """Returns who approved. Otherwise it raises, having asked if that was still to do."""
     now, record = attempt.log.clock.now(), attempt.fold.approvals.get(step)
     if record is None or not is_current(record.payload, action, now):
-        record = attempt.make(Approval(action, to_milliseconds(now + lifetime)), step)
-        attempt.record(record, critical=True)
+        request = Approval(action, to_milliseconds(now + lifetime), occurrence=occurrence)
+        record = attempt.make(request, step)
+        attempt.writer.store(record)
     approval = record.payload
     if approval.answer == "rejected":
         why = f": {approval.comment!r}" if approval.comment else "."
         raise ApprovalRejectedError(f"{approval.by!r} rejected {step!r}{why}")
     if approval.answer == "approved":
         if not approval.used:
-            attempt.record(attempt.make(replace(approval, used=True), step), critical=True)
+            attempt.writer.store(attempt.make(replace(approval, used=True), step))
         return approval.by
     approve = advice.command("approve", "--id", approval_id(record))
-    pause = advice.pause(
+    error = advice.pause(
         "approval",
         f"{step!r} needs approval by {iso(approval.expires_at)}.",
         f"Approve it, or add --reject:\n  {approve}",
+        ApprovalNeededError,
     )
-    error = ApprovalNeededError(pause.message, reason=pause.reason, remedy=pause.remedy)
+    assert isinstance(error, ApprovalNeededError)
     error.approval_id = approval_id(record)
     raise error
 
@@ -66,7 +95,8 @@ def answer(
     def decide() -> list[Record[Any]]:
         requests = list(attempt.fold.approvals.values())
         if wanted:
-            requests = [r for r in requests if wanted in (approval_id(r), r.step, r.step[:-2])]
+            names = {r: (approval_id(r), r.step, r.step.rpartition("#")[0]) for r in requests}
+            requests = [record for record in requests if wanted in names[record]]
         waiting = [record for record in requests if not record.payload.answer]
         if len(waiting) > 1:
             choices = ", ".join(f"{approval_id(r)} ({r.step!r})" for r in waiting)

@@ -1,90 +1,217 @@
-"""Calling users' functions: time-outs, and coroutines on the same engine as plain functions.
+"""One call of a user's function, be it plain or awaited.
 
-The engine is synchronous. For a coroutine function it runs in a thread of its own, and hands the
-coroutine back to the caller's event loop.
+The engine is written once, as coroutines. For a plain function none of them ever suspends, and
+`drive` runs them to their end in one go. If the function turns out to return an awaitable, the
+engine suspends once, and the caller is handed the rest to await.
 """
 
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from types import CoroutineType, FunctionType
+from collections.abc import Callable, Coroutine, Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import FunctionType, MethodType, coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stateward._util.threads import within
 from stateward.errors import InvalidInputError, StepTimeoutError
+from stateward.runs.branches import OWN_THREADS, current_branch
+from stateward.runs.rules import Claim, Level
+from stateward.values import fingerprint
 
 if TYPE_CHECKING:
     import asyncio
-    import concurrent.futures
+    from concurrent.futures import Executor
+
+    from stateward.runs.frames import Frame
 
 T = TypeVar("T")
 
 _WIND_DOWN = 5.0
 
 
-class Caller:
-    def __init__(self, step: str, timeout: float | None) -> None:
-        self._step = step
-        self._timeout = timeout
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._running: concurrent.futures.Future[Any] | None = None
-        self._cancelled = False
+class Call(Claim, eq=False, kw_only=True):
+    frame: "Frame"
+    """Where it is made."""
+    level: Level
+    name: str
+    function: Callable[..., Any] = type(None)
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = {}
+    timeout: float | None = None
+    returns: Any = None
+    effect: bool = False
+    awaited: bool = False
+    replayed: bool = False
+    started: float | None = None
+    """When its work began, from which point an error is its own."""
+    inside: "Frame | None" = None
+    """The frame of its latest try."""
+    has_outcome: bool = False
+    reports: list[Callable[[], None]] | None = None
+    """Gathers what is to be recorded of its failure, while the code has not been told of it."""
 
-    def call(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    def describe(self) -> None:
+        """Works out what rule 2 goes by."""
+        opaque: list[object] = []
+        if self.args or self.kwargs:
+            self.digest = fingerprint([self.args, self.kwargs], opaque)
+        function: Any = self.function
+        if type(function) is MethodType:
+            bound = [function.__self__, function.__func__]
+        elif _stands_alone(function, has_arguments=bool(self.digest)):
+            bound = []
+        else:
+            bound = [function]
+        self.vague = bool(opaque or (bound and not self.digest))
+        self.holds, self.branch = (*opaque, *bound), current_branch()
+
+    def and_outer(self) -> Iterator["Call"]:
+        call: Call | None = self
+        while call:
+            yield call
+            call = call.frame.call
+
+    async def invoke(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        on_switch: Callable[[], Coroutine[Any, Any, None]] | None = None,
     ) -> Any:
-        if self._timeout is None:
-            return self._call(function, args, kwargs)
-        return within(self._timeout, lambda: self._call(function, args, kwargs), self._late)
-
-    def _call(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        value = function(*args, **kwargs)
-        if not isinstance(value, CoroutineType):
-            return value
-        if not self._loop:
-            value.close()
-            raise InvalidInputError(
-                f"The function of {self._step!r} returned a coroutine. Pass the `async def` "
-                "function itself, with its arguments after it, and await the step."
-            )
-        import asyncio
-        import concurrent.futures
-
-        self._running = asyncio.run_coroutine_threadsafe(value, self._loop)
-        if self._cancelled:
-            self._running.cancel()
+        """Calls the function within the time limit, and awaits what it returns if that can be."""
+        limit = self.timeout
         try:
-            return self._running.result()
-        except concurrent.futures.CancelledError:
-            raise asyncio.CancelledError from None
+            if limit is None or (self.awaited and is_async(function)):
+                value = function(*args, **kwargs)
+            else:
+                value = await self._in_time(limit, lambda: function(*args, **kwargs))
+        except StopIteration as stop:
+            raise Stopped(stop) from None
+        if not hasattr(type(value), "__await__"):
+            return value
+        if not self.awaited:
+            self.awaited = True
+            await _hand_over()
+            if on_switch:
+                await on_switch()
+        import asyncio
+
+        if limit is None:
+            return await value
+        try:
+            async with asyncio.timeout(limit) as timer:
+                return await value
+        except TimeoutError:
+            if timer.expired():
+                raise self._late() from None
+            raise
+
+    async def _in_time(self, limit: float, work: Callable[[], Any]) -> Any:
+        try:
+            if self.awaited:
+                return await in_thread(lambda: within(limit, work, self._late))
+            return within(limit, work, self._late)
+        except StopIteration as stop:
+            raise Stopped(stop) from None
 
     def _late(self) -> StepTimeoutError:
-        if self._running:
-            self._running.cancel()
-        return StepTimeoutError(f"{self._step!r} did not finish within {self._timeout:g} s.")
+        return StepTimeoutError(f"{self.step!r} did not finish within {self.timeout:g} s.")
 
-    async def off_loop(self, engine: Callable[[], T]) -> T:
+    async def wait(self, watch: Callable[[Callable[[], object]], bool], seconds: float) -> bool:
+        """Whether it was woken in time. `watch` takes the waker, and says if there is no need."""
+        if not self.awaited:
+            event = threading.Event()
+            return watch(event.set) or event.wait(seconds)
         import asyncio
 
-        self._loop = asyncio.get_running_loop()
-        work = in_thread(engine)
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(woken.set)
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return watch(wake) or await woken.wait()
+        return False
+
+
+class Stopped(Exception):
+    """Carries a function's `StopIteration`, which cannot pass through a coroutine."""
+
+
+def unwrapped(error: BaseException) -> BaseException:
+    return error.args[0] if type(error) is Stopped else error
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """Of the task that awaits the call, and not merely of something that the call awaited."""
+    if type(error).__name__ != "CancelledError" or isinstance(error, Exception):
+        return False
+    import asyncio
+
+    with suppress(RuntimeError):
+        return bool((task := asyncio.current_task()) and task.cancelling())
+    return False
+
+
+def drive(call: Call, engine: Coroutine[Any, Any, T]) -> Any:
+    """The call's value or, if it is awaited, a coroutine for that."""
+    if call.awaited:
+        return engine
+    context = contextvars.copy_context()
+    try:
+        context.run(engine.send, None)
+    except StopIteration as stop:
+        return stop.value
+    except Stopped as stopped:
+        error = unwrapped(stopped)
+    else:
+        return _rest(engine, context)
+    raise error
+
+
+@coroutine
+def _hand_over() -> Generator[None, None, None]:
+    yield
+
+
+async def _rest(engine: Coroutine[Any, Any, T], context: contextvars.Context) -> T:
+    return await _resume(engine, context)
+
+
+@coroutine
+def _resume(engine: Coroutine[Any, Any, T], context: contextvars.Context) -> Generator[Any, Any, T]:
+    """Awaits a coroutine that has begun, in the context in which it began."""
+    advance: Callable[[Any], Any] = engine.send
+    given: Any = None
+    while True:
         try:
-            return await asyncio.shield(work)
-        except asyncio.CancelledError:
-            self._cancelled = True
-            if self._running:
-                self._running.cancel()
-            work.add_done_callback(lambda ended: ended.exception())  # Nobody else will ask for it.
-            # Another try should find on record how this one ended.
-            await asyncio.wait([work], timeout=_WIND_DOWN)
-            raise
+            wanted = context.run(advance, given)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        try:
+            advance, given = engine.send, (yield wanted)
+        except BaseException as error:
+            advance, given = engine.throw, error
+
+
+async def off_loop(pool: "Executor", work: Callable[[], T]) -> T:
+    """A write cannot be called back, so a cancellation waits to learn whether it landed."""
+    import asyncio
+
+    future = asyncio.wrap_future(pool.submit(contextvars.copy_context().run, work))
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        future.add_done_callback(lambda ended: ended.exception())  # Nobody else will ask for it.
+        await asyncio.wait([future], timeout=_WIND_DOWN)
+        raise
 
 
 def in_thread(call: Callable[[], T]) -> "asyncio.Future[T]":
-    """Not in the loop's pool: steps inside steps would use up its threads and wait for ever."""
+    """Not in the loop's pool, whose threads the program may have used up."""
     import asyncio
     from concurrent.futures import Future
 
@@ -95,9 +222,10 @@ def in_thread(call: Callable[[], T]) -> "asyncio.Future[T]":
         try:
             future.set_result(call())
         except BaseException as error:
-            future.set_exception(error)
+            future.set_exception(Stopped(error) if isinstance(error, StopIteration) else error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    run = contextvars.copy_context().run
+    threading.Thread(target=run, args=(work,), name=OWN_THREADS, daemon=True).start()
     return asyncio.wrap_future(future)
 
 
@@ -107,6 +235,29 @@ def is_async(function: Callable[..., Any]) -> bool:
     if isinstance(call := type(function).__call__, FunctionType):  # An object that can be called.
         return inspect.iscoroutinefunction(call)
     return inspect.iscoroutinefunction(function)
+
+
+def _stands_alone(function: object, *, has_arguments: bool) -> bool:
+    """Whether it works on its arguments alone, as far as can be told without looking into it."""
+    if type(function) is not FunctionType:
+        return isinstance(function, type)
+    if function.__name__ != "<lambda>" and "<locals>" not in function.__qualname__:
+        return True
+    bound = function.__closure__ or function.__defaults__ or function.__kwdefaults__
+    return has_arguments and not bound
+
+
+def takes_timeout(function: Callable[..., Any], args: Sequence[Any]) -> bool:
+    """Whether the function names a `timeout` of its own, which `args` leave open."""
+    with suppress(TypeError, ValueError):
+        signature = inspect.signature(function)
+        declared = signature.parameters.get("timeout")
+        named = declared and declared.kind in (
+            declared.KEYWORD_ONLY,
+            declared.POSITIONAL_OR_KEYWORD,
+        )
+        return bool(named and "timeout" not in signature.bind_partial(*args).arguments)
+    return False
 
 
 def fitting(

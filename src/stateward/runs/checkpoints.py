@@ -8,9 +8,10 @@ import msgspec
 from msgspec import Struct, field
 
 from stateward.errors import StateIntegrityError
-from stateward.log.records import Checkpoint, FailedCall, Pin
+from stateward.log.records import Checkpoint, FailedCall, Forget, Pin
 from stateward.runs.advice import SEED
 from stateward.runs.fold import RunFold
+from stateward.runs.rules import Kind
 from stateward.runs.steps import Steps
 from stateward.values import encode
 from stateward.values.delta import clone, diff, patch
@@ -26,12 +27,17 @@ class Position(Struct):
     relied: dict[Pin, int] = field(default_factory=dict)
     """For each fact, the first checkpoint that depends on it."""
     failed: set[FailedCall] = field(default_factory=set)
+    counts: dict[Kind, int] | None = None
+    """How many equal calls were made, of each kind. Format 1 had only `counters`."""
 
     def advance(self, checkpoint: Checkpoint, delta: Any) -> None:
         self.id, self.tree = checkpoint.id, patch(self.tree, delta)
         if type(self.tree) is not list or len(self.tree) != 2 or type(self.tree[1]) is not dict:
             raise StateIntegrityError(f"Checkpoint {checkpoint.number} is malformed.")
         self.counters.update(checkpoint.counters)
+        if checkpoint.calls is not None:
+            self.counts = self.counts or {}
+            self.counts.update(((path, digest), n) for path, digest, n in checkpoint.calls)
         self.failed ^= set(checkpoint.failed)
         for pin in checkpoint.relied:
             self.relied.setdefault(pin, checkpoint.number)
@@ -40,7 +46,8 @@ class Position(Struct):
         """The same checkpoint, needing no base."""
         delta = encode(diff(None, self.tree, -1), limited=False)
         counters, failed = tuple(self.counters.items()), tuple(sorted(self.failed))
-        return Checkpoint(self.id, number, delta, "", counters, tuple(self.relied), failed)
+        calls = None if self.counts is None else tuple((*k, n) for k, n in self.counts.items())
+        return Checkpoint(self.id, number, delta, "", counters, tuple(self.relied), failed, calls)
 
 
 def materialise(fold: RunFold, number: int) -> Position:
@@ -64,41 +71,61 @@ class Checkpoints:
         self._position = Position()
         self._given = 0
         self._unsure = False
-        self._start: tuple[dict[str, int], set[FailedCall]] | None = None
+        self._start: tuple[dict[Kind, int], dict[str, int], set[FailedCall]] | None = None
+        self._is_here = False
         self._lock = threading.Lock()
 
+    @property
+    def lies_ahead(self) -> bool:
+        """Whether an earlier attempt got to a checkpoint that this one has not."""
+        newest = self._attempt.fold.newest_checkpoint()
+        return bool(newest and newest.number > self._number)
+
     def save(self, value: Any, managed: dict[str, Any], critical: bool) -> None:
-        body = self._steps.body.ids
+        attempt, replay = self._attempt, self._steps.replay
         with self._lock:
-            number, newest = self._number + 1, self._attempt.fold.newest_checkpoint()
-            # One that failed may have landed. It is no replay, and this one replaces it whole.
-            if not newest or number > newest.number or self._unsure:
-                base = Position()
-                if newest and newest.number == self._number and not self._unsure:
-                    base = self._at(newest)
-                # The value is diffed apart, so that an error names its path and not the wrapper's.
-                old = base.tree or [None, None]
-                parts = [diff(old[0], value), diff(old[1], managed)]
-                delta: list[Any] = ["list", [["edit", at, part] for at, part in enumerate(parts)]]
-                if not base.id:
-                    delta = ["set", [part[1] if part[0] == "set" else None for part in parts]]
-                names = body.touched if base.id else body.counters
-                counters = tuple((name, body.counters[name]) for name in list(names))
-                given = list(self._steps.reliance.given)[self._given if base.id else 0 :]
-                relied = tuple(pin for pin in given if pin not in base.relied)
-                failed = tuple(sorted(base.failed ^ body.failures()))
-                checkpoint = Checkpoint(
-                    os.urandom(8).hex(), number, encode(delta), base.id, counters, relied, failed
+            number = self._number + 1
+            if self.lies_ahead and replay.has_worked:
+                stale = tuple(n for n in attempt.fold.checkpoints if n >= number)
+                attempt.writer.owe(
+                    attempt.make(Forget("work before them was done again", (), stale))
                 )
-                self._unsure = True
-                self._attempt.record(self._attempt.make(checkpoint), critical=critical)
-                self._unsure = False
-                base.advance(checkpoint, delta)
-                self._position, self._given = base, len(self._steps.reliance.given)
-                body.touched.clear()
-                if critical and self._attempt.log.journal:
-                    self._attempt.log.journal.wait_until_uploaded()
+            # One that failed may have landed. It is no replay, and this one replaces it whole.
+            if not self.lies_ahead or self._unsure:
+                self._store(number, value, managed, critical)
+            replay.body.mark()
             self._number = number
+
+    def _store(self, number: int, value: Any, managed: dict[str, Any], critical: bool) -> None:
+        body, newest = self._steps.replay.body, self._attempt.fold.newest_checkpoint()
+        base = Position()
+        if newest and newest.number == self._number and not self._unsure:
+            base = self._at(newest)
+        # The value is diffed apart, so that an error names its path and not the wrapper's.
+        old = base.tree or [None, None]
+        parts = [diff(old[0], value), diff(old[1], managed)]
+        delta: list[Any] = ["list", [["edit", at, part] for at, part in enumerate(parts)]]
+        if not base.id:
+            delta = ["set", [part[1] if part[0] == "set" else None for part in parts]]
+        only_news = self._is_here and base.counts is not None
+        changed = sorted(body.touched if only_news else body.counts)
+        paths = dict.fromkeys(path for path, _ in changed) if only_news else body.numbers
+        given = list(self._steps.reliance.given)[self._given if base.id else 0 :]
+        checkpoint = Checkpoint(
+            os.urandom(8).hex(),
+            number,
+            encode(delta),
+            base.id,
+            counters=tuple((path, body.numbers[path]) for path in paths),
+            relied=tuple(pin for pin in given if pin not in base.relied),
+            failed=tuple(sorted(base.failed ^ body.tries())),
+            calls=tuple((*kind, body.counts[kind]) for kind in changed),
+        )
+        self._unsure = True
+        self._attempt.writer.record(self._attempt.make(checkpoint), critical=critical)
+        self._unsure, self._is_here = False, True
+        base.advance(checkpoint, delta)
+        self._position, self._given = base, len(self._steps.reliance.given)
 
     def skip_to_newest(self) -> None:
         """For a caller that is not replayed: its next checkpoint comes after all that there are."""
@@ -106,14 +133,17 @@ class Checkpoints:
         self._number = newest.number if newest else 0
 
     def restore(self) -> tuple[Any, dict[str, Any]] | None:
-        steps, ids = self._steps, self._steps.body.ids
+        steps, body = self._steps, self._steps.replay.body
         with self._lock:
             newest = self._attempt.fold.newest_checkpoint()
+            # Going back over a failure is the code's way of trying again.
+            if not steps.replay.finished:
+                steps.failures.release(body, body.give_back(), effects_too=True)
             # Until the run has a checkpoint of its own, a loop goes back to its first `restore`.
-            self._start = self._start or (dict(ids.counters), ids.failures())
-            if not (newest and newest.number):
-                ids.count_from(*self._start)
-                ids.touched.update(ids.counters)
+            if not self._start:
+                self._start = dict(body.counts), dict(body.numbers), body.tries()
+            elif not (newest and newest.number):
+                body.go_to(*self._start)
             if not newest:
                 return None
             position = self._at(newest)
@@ -121,8 +151,13 @@ class Checkpoints:
                 steps.require_standing(pointers, strong=False)
                 for pin, pointer in pointers.items():
                     steps.reliance.given.setdefault(pin, pointer)
-            if newest.number:
-                ids.count_from(position.counters, position.failed)
+            stays = self._is_here and newest.number == self._number and not body.touched
+            if newest.number and not stays:
+                counts = position.counts
+                if counts is None:
+                    counts = steps.replay.recorded.counts_up_to(position.counters)
+                body.go_to(counts, position.counters, position.failed)
+                self._is_here = True
             self._number, self._unsure = newest.number, False
             value, managed = clone(position.tree)
             return value, managed

@@ -1,8 +1,4 @@
-"""The fold of a run's stream: all that a replay needs.
-
-A step's id is its name and its occurrence, as in `fetch#2`. That of a step inside another is
-`outer#1/inner#1`.
-"""
+"""The fold of a run's stream: all that a replay needs, by the id of each call."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +8,12 @@ from stateward.log.fold import Fold, Keep
 from stateward.log.records import Record
 
 NOT_DONE = "the effect said that it was not done"
+"""Format 1 stored a declined effect as a `Forget` with this reason."""
 
-_HOLD_VALUES = (kinds.Result, kinds.Checkpoint, kinds.Attachment, kinds.Proposal)
+UNKNOWN = "?"
+"""Stands for a digest of arguments that the log no longer has."""
+
+_HOLD_VALUES = (kinds.Result, kinds.Failure, kinds.Checkpoint, kinds.Attachment, kinds.Proposal)
 
 
 class RunFold(Fold):
@@ -29,7 +29,13 @@ class RunFold(Fold):
         """The last that each unfinished step has said of itself."""
         self.checkpoints: dict[int, Record[kinds.Checkpoint]] = {}
         self.attachments: dict[str, Record[kinds.Attachment]] = {}
-        self.declined: dict[str, Record[kinds.Forget]] = {}
+        self.failures: dict[str, Record[kinds.Failure]] = {}
+        self.calls: dict[str, Record[kinds.Call]] = {}
+        self.patches: dict[str, Record[kinds.Patch]] = {}
+        self.loose: set[str] = set()
+        """Calls that a replay need not come to. They are still replayed if it does."""
+        self.beginnings: list[float] = []
+        """When each attempt began."""
         self.traces: list[Record[kinds.Forget]] = []
         self.order: dict[str, int] = {}
         """By salt, each record's place in the run."""
@@ -69,15 +75,27 @@ class RunFold(Fold):
                 self.results[step] = record
                 self.intents.pop(step, None)
                 self.progress.pop(step, None)
+                self._begin_anew(step)
+            case kinds.Failure():
+                self._begin_anew(step)
+                self.failures[step] = record
+                if payload.effect and not payload.doubt:
+                    self.intents.pop(step, None)
             case kinds.Checkpoint():
                 self.checkpoints[payload.number] = record
                 self._last_checkpoint = max(self._last_checkpoint, payload.number)
             case kinds.Intent():
-                self.declined.pop(step, None)
+                self._begin_anew(step)
                 self.intents[step] = record
+            case kinds.Call():
+                self.calls[step] = record
+            case kinds.Patch():
+                self.patches.setdefault(payload.name, record)
             case kinds.Attempt() if payload.epoch > self.epoch:
                 self.attempt = record
+                self.beginnings.append(record.header.time)
             case kinds.Proposal():
+                self.loose.discard(step)
                 self.proposals[step] = record
             case kinds.Approval():
                 self.approvals[step] = record
@@ -95,7 +113,8 @@ class RunFold(Fold):
         if isinstance(payload, kinds.Checkpoint) and not self.admits(payload):
             return
         stored = self.results.get(record.step)
-        if not (isinstance(payload, kinds.Result) and stored and stored.header.position):
+        is_outcome = isinstance(payload, kinds.Result | kinds.Failure)
+        if not (is_outcome and stored and stored.header.position):
             self.apply(record)
 
     def admits(self, checkpoint: kinds.Checkpoint) -> bool:
@@ -106,41 +125,68 @@ class RunFold(Fold):
             return checkpoint.number > newest.number
         return (checkpoint.base, checkpoint.number) == (newest.id, newest.number + 1)
 
+    def _begin_anew(self, step: str) -> None:
+        self.failures.pop(step, None)
+        self.loose.discard(step)
+
     def _forget(self, record: Record[kinds.Forget]) -> None:
         forget = record.payload
+        intent = self.intents.get(record.step)
         for step in forget.steps:
-            for table in self._by_step():
+            for table in (*self.by_call(), self.progress):
                 table.pop(step, None)
+        for step in forget.failures:
+            self.failures.pop(step, None)
+        self.loose.update(forget.loose)
         if forget.reason == NOT_DONE:
-            self.declined[record.step] = record
+            decline = kinds.Failure(intent.payload.arguments if intent else UNKNOWN, effect=True)
+            self.failures[record.step] = Record(decline, record.run, record.step, salt=record.salt)
+            self.failures[record.step].header = record.header
         for number in forget.checkpoints:
             self.checkpoints.pop(number, None)
         if forget.checkpoints:
             self._last_checkpoint = max(self.checkpoints, default=-1)
         for ref in forget.attachments:
             self.attachments.pop(ref, None)
-        if forget.touched:
+        if forget.touched or forget.loose:
             self.traces.append(record)
 
-    def _by_step(self) -> list[dict[str, Record[Any]]]:
-        tables = (self.results, self.intents, self.proposals, self.approvals, self.progress)
-        return [*tables, self.declined]
+    def by_call(self) -> list[dict[str, Record[Any]]]:
+        """Every table that has a record of a call, the most telling first."""
+        outcomes: list[dict[str, Record[Any]]] = [self.results, self.intents, self.failures]
+        return [*outcomes, self.proposals, self.approvals, self.calls]
+
+    def is_effect(self, step: str) -> bool:
+        """Whether the call has changed the outside world, may have, or has asked to."""
+        if result := self.results.get(step):
+            return result.payload.effect
+        return step in self.intents or (step in self.proposals and step not in self.failures)
+
+    def declined(self) -> dict[str, Record[kinds.Failure]]:
+        """The effects that are known not to have been done."""
+        failures = self.failures.items()
+        return {s: r for s, r in failures if r.payload.effect and not self.is_effect(s)}
 
     def judge(self) -> Callable[[Record[Any]], Keep]:
         tables: list[dict[Any, Record[Any]]] = [
-            *self._by_step(),
+            *self.by_call(),
+            self.progress,
+            self.patches,
             self.checkpoints,
             self.attachments,
         ]
         live = {record.salt for table in tables for record in table.values()}
         live.update(record.salt for record in (*self.traces, self.attempt) if record)
         asked = set(self.approvals)
+        erased = any(r.payload.erased for t in (self.results, self.failures) for r in t.values())
 
         def keep(record: Record[Any]) -> Keep:
             if record.salt in live:
                 return "live"
             if isinstance(record.payload, kinds.Approval):
                 return "history" if record.step in asked else "drop"
+            if isinstance(record.payload, kinds.Intent) and record.payload.stopped and erased:
+                return "drop"
             return "drop" if isinstance(record.payload, _HOLD_VALUES) else "history"
 
         return keep
@@ -159,6 +205,7 @@ class RunFold(Fold):
         results = [record.payload for record in self.results.values()]
         groups = [
             *(pins for result in results for pins in (result.relied, result.wrote)),
+            *(record.payload.relied for record in self.failures.values()),
             *(record.payload.relied for record in self.checkpoints.values()),
             *(record.payload.touched for record in self.traces),
         ]

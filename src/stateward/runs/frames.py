@@ -1,13 +1,12 @@
 """Where code is running: in a run's own body, or in one of its steps.
 
-A frame hands out step ids, and hears from memory what was released and written inside it.
+A frame hears from memory what was released and written inside it.
 """
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -18,7 +17,11 @@ from stateward.memory.gate import Gate
 from stateward.memory.scope import current
 from stateward.memory.writes import Batch, Change, Write
 from stateward.runs.attempt import Attempt
-from stateward.runs.numbering import Numbering
+from stateward.runs.rules import Level, Replay
+
+if TYPE_CHECKING:
+    from stateward.runs.calls import Call
+    from stateward.runs.run import Run
 from stateward.values import NULL, dumps
 
 _MOST_WATCHED = 256
@@ -73,14 +76,15 @@ class Frame:
         self,
         attempt: Attempt,
         reliance: Reliance,
-        write_as_step: Callable[["Frame", Sequence[Write]], list[Change]],
-        step: str = "",
-        parent: "Frame | None" = None,
+        replay: Replay,
+        write_as_step: Callable[[Sequence[Write]], list[Change]],
+        call: "Call | None" = None,
     ) -> None:
         self.attempt = attempt
         self.reliance = reliance
-        self.step = step
-        self.parent = parent
+        self.call = call
+        self.step = step = call.step if call else ""
+        self.parent = call.frame if call else None
         self.gate: Gate = attempt.gate
         self.run_id = attempt.name
         self.edits = reliance.edits
@@ -90,25 +94,36 @@ class Frame:
         self.usage = NULL
         self.tool = False
         self.over = False
-        self.ids = Numbering(step)
+        self.failed = False
+        self.run: Run | None = None
+        """Set on the run's body."""
+        self.outside: tuple[Frame, str] | None = None
+        """Where the code that opened the run was, if that was in another run."""
+        self.calls = None if call else replay.body
+        """The calls made here. Most steps make none."""
+        self._replay = replay
         self._write_as_step = write_as_step
 
-    def child(self, step: str) -> "Frame":
-        return Frame(self.attempt, self.reliance, self._write_as_step, step, self)
+    def child(self, call: "Call") -> "Frame":
+        return Frame(self.attempt, self.reliance, self._replay, self._write_as_step, call)
 
-    def allocating(self, name: str, digest: str) -> AbstractContextManager[str]:
-        return self.ids.using(self.ids.allocate(name, digest), name, digest)
+    def level(self) -> Level:
+        if not self.calls:
+            assert self.call
+            with self._replay.lock:
+                call = self.call
+                self.calls = self.calls or Level(
+                    self._replay, call.inner, call.level, call.maybe_retry
+                )
+        return self.calls
 
-    def has_reached(self, step: str) -> bool:
-        """Whether this attempt has come to that step, wherever in the run it is."""
-        if self.parent and not step.startswith(self.ids.prefix):
-            return self.parent.has_reached(step)
-        return self.ids.has_reached(step)
+    def body(self) -> "Frame":
+        return self.parent.body() if self.parent else self
 
     def released(self, pin: Pin, sources: Sequence[str]) -> None:
         if not self.step and pin not in self.pins:  # No result will say that the run had it.
             event = Event("released", dumps({"key": pin[0], "generation": pin[1]}))
-            self.attempt.mention(self.attempt.make(event))
+            self.attempt.writer.mention(self.attempt.make(event))
         self.pins[pin] = None
         if pin[1] > 0:
             self.rely([pin], self.step)
@@ -128,13 +143,13 @@ class Frame:
 
     def refused(self, key: str, error: StatewardError) -> None:
         event = Event("refused", dumps({"key": key, "reason": str(error)}))
-        self.attempt.mention(self.attempt.make(event, self.step))
+        self.attempt.writer.mention(self.attempt.make(event, self.step))
 
     def write(self, writes: Sequence[Write]) -> list[Change]:
         if self.over:
             raise InvalidInputError(f"The step {self.step!r} is over, and can write no more.")
         if not self.step:
-            return self._write_as_step(self, writes)
+            return self._write_as_step(writes)
         with self.gate.main.lock:
             batch = self.batch = self.batch or Batch(self.gate)
             before = batch.writes[:] if len(writes) > 1 else None

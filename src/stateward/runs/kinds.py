@@ -10,11 +10,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stateward.errors import InvalidInputError
-from stateward.log.records import Proposal
-from stateward.runs.calls import Caller
-from stateward.runs.effects import Effect
-from stateward.runs.steps import Call, Steps
-from stateward.values import dumps, fingerprint, loads
+from stateward.log.records import Proposal, Record
+from stateward.runs import changes
+from stateward.runs.branches import current_branch
+from stateward.runs.calls import Call, is_async
+from stateward.runs.effects import Effect, unreached_effects
+from stateward.runs.recorded import digest_of
+from stateward.runs.rules import EFFECTS
+from stateward.runs.steps import Steps
+from stateward.values import dumps, loads
 
 
 class EffectKind(Struct, frozen=True):
@@ -40,10 +44,9 @@ class EffectKind(Struct, frozen=True):
 class Receipt:
     """Stands for a proposed effect."""
 
-    def __init__(self, steps: Steps, step: str, digest: str) -> None:
+    def __init__(self, steps: Steps, step: str) -> None:
         self.step = step
         self._steps = steps
-        self._digest = digest
 
     @property
     def done(self) -> bool:
@@ -53,66 +56,67 @@ class Receipt:
     def result(self) -> Any:
         """In a read-only job, asking for this pauses the run until the effect is applied."""
         steps = self._steps
-        if result := steps.recorded(steps.frame(), self.step, self._digest, effect=True):
-            return loads(result.value)
+        if record := steps.attempt.fold.results.get(self.step):
+            return loads(record.payload.value)
         journal = steps.attempt.log.journal
         apply = shlex.join(["stateward", "apply", journal.path if journal else "FILE"])
         what = f"it needs the result of {self.step!r}, which is only proposed."
         raise steps.advice.pause("proposed", what, f"In a trusted job:\n  {apply}")
 
 
-def digest_of(proposal: Proposal) -> str:
-    return fingerprint([proposal.kind, loads(proposal.arguments)])
-
-
 def propose(
     steps: Steps, name: str, kind: str, arguments: Any, kinds: Callable[[str], EffectKind]
 ) -> Receipt:
-    attempt, frame = steps.attempt, steps.frame()
-    proposal = Proposal(kind, dumps(arguments))
-    digest = digest_of(proposal)
-    if not attempt.log.journal:
-        known = kinds(kind)
-        known.check(loads(proposal.arguments))
-        with frame.allocating(name, digest) as step:
-            perform(steps, name, step, known, proposal)
-        return Receipt(steps, step, digest)
+    attempt, proposal = steps.attempt, Proposal(kind, dumps(arguments))
+    call = steps.new_call(name, digest_of(proposal))
+    call.branch, call.effect = current_branch(), True
+    if attempt.writer.trusted:
+        effect = _effect(steps, call, kinds(kind), proposal)
+        steps.carry_out(steps.claim(call), effect.run)
+        return Receipt(steps, call.step)
     # A kind of the user's own need only be known to the job that applies it.
     with suppress(UnknownKindError):
         kinds(kind).check(loads(proposal.arguments))
-    with frame.allocating(name, digest) as step:
-        if steps.recorded(frame, step, digest, effect=True):
-            return Receipt(steps, step, digest)
-        if not (earlier := attempt.fold.proposals.get(step)):
-            steps.begin(step)
+
+    async def record() -> None:
+        # One that failed in `apply` is tried there again: this code was never told.
+        waits = call.step in attempt.fold.proposals and call.step not in attempt.fold.results
+        if not (waits or await steps.replayed(call)):
+            await steps.admit(call)
+            if level := await unreached_effects(steps, call):
+                raise changes.changed(steps, call, level, EFFECTS)
             steps.require_standing(steps.reliance.given, strong=True)
-            relying = replace(proposal, relied=tuple(steps.reliance.given))
-            attempt.record(attempt.make(relying, step), critical=True)
-        elif digest_of(earlier.payload) != digest:
-            raise steps.advice.redo("changed", f"{step!r} was proposed with other arguments.", step)
-    return Receipt(steps, step, digest)
+            made = replace(proposal, relied=tuple(steps.reliance.given), occurrence=call.occurrence)
+            attempt.writer.store(attempt.make(made, call.step))
+
+    steps.carry_out(steps.claim(call), record)
+    return Receipt(steps, call.step)
 
 
 def perform(
+    steps: Steps, proposed: Record[Proposal], kind: EffectKind, guard: Callable[[], None]
+) -> Any:
+    """For `apply`, which makes the call under the id that the read-only job gave it."""
+    step = proposed.step
+    call = steps.new_call(step.rpartition("#")[0], digest_of(proposed.payload))
+    call.step = call.inner = step
+    identity = steps.replay.recorded.identities.get(step)
+    call.occurrence = identity[2] if identity else 0
+    return steps.carry_out(call, _effect(steps, call, kind, proposed.payload, guard).run)
+
+
+def _effect(
     steps: Steps,
-    name: str,
-    step: str,
+    call: Call,
     kind: EffectKind,
     proposal: Proposal,
     guard: Callable[[], None] | None = None,
-) -> Any:
-    call = Call(
-        frame=steps.frame(),
-        name=name,
-        step=step,
-        digest=digest_of(proposal),
-        function=kind.perform,
-        args=[kind.check(loads(proposal.arguments))],
-        kwargs={},
-        caller=Caller(step, kind.timeout),
-        returns=Any,
-    )
-    return Effect(steps, call, kind.probe, kind.idempotent, kind.timeout, guard).run()
+) -> Effect:
+    if is_async(kind.perform):
+        raise InvalidInputError(f"The effect kind {kind.name!r} must be a plain function.")
+    call.function, call.args = kind.perform, [kind.check(loads(proposal.arguments))]
+    call.timeout, call.returns = kind.timeout, Any
+    return Effect(steps, call, kind.probe, kind.idempotent, guard)
 
 
 class UnknownKindError(InvalidInputError):

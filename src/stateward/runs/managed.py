@@ -79,7 +79,7 @@ class ManagedObjects:
     def _as_checkpointed(self, key: str) -> GovernedState:
         """A checkpoint writes its facts first. If it went no further, they are ahead of it."""
         attempt, name = self._steps.attempt, f"put:{key}"
-        following = f"{name}#{self._steps.body.ids.counters.get(name, 0) + 1}"
+        following = f"{name}#{self._steps.replay.body.numbers.get(name, 0) + 1}"
         if not (ahead := attempt.fold.results.get(following)) or not ahead.payload.wrote:
             return self._memory.release_state_for_use(key)
         return self._memory._release_before(ahead.payload.wrote[0])

@@ -11,17 +11,20 @@ from stateward._observe import telemetry
 from stateward._util.clock import timestamp
 from stateward._util.redact import storable
 from stateward.errors import InvalidInputError, StateConflictError, StateNotFoundError
-from stateward.log.records import Approval, Forget, Record, Result
+from stateward.log.records import Approval, Record
 from stateward.memory.client import GovernedStateClient
 from stateward.memory.gate import Gate
 from stateward.memory.index import RunRow
 from stateward.runs import approvals, rewind
 from stateward.runs.advice import Advice
-from stateward.runs.attempt import Attempt, require_runnable
+from stateward.runs.attempt import Attempt
 from stateward.runs.kinds import EffectKind
+from stateward.runs.lease import require_runnable
 from stateward.runs.retention import ENDED
+from stateward.runs.rules import Replay, Share
+from stateward.runs.settling import Settling
 from stateward.runs.steps import Steps
-from stateward.values import check_name, dumps
+from stateward.values import check_name
 
 
 class Opening(Struct, kw_only=True):
@@ -35,8 +38,8 @@ class Opening(Struct, kw_only=True):
     args: Sequence[str] = ()
     command: Callable[[str], str] | None = None
     """Given the run's id, the command line that continues it."""
-    join: bool = False
-    """Carry on the job's attempt rather than begin one: for a run made of many processes."""
+    share: Share = "all"
+    """A script's commands carry on their job's attempt, rather than each begin one."""
     finish: bool = True
     """False leaves the run open at a normal exit."""
     attempt: Attempt | None = None
@@ -78,21 +81,24 @@ class Runs:
         else:
             telemetry.logger("runs").info("Nothing is saved for the run %r. Starting it.", name)
         rewinding = self._rewinding(attempt, opening.resume_from)
+        finished = bool(found and found.state.status == "finished" and not rewinding)
         if rewinding:
             rewinding()  # A wrong pointer is refused before any running attempt is fenced.
-            attempt.take_over()
-            attempt.commit(rewinding)
-        elif not (found and found.state.status == "finished") and not (
-            attempt.join() if opening.join else attempt.postpone()
+            attempt.lease.take()
+            attempt.writer.commit(rewinding)
+        elif not finished and not (
+            attempt.lease.join() if opening.share == "script" else attempt.lease.postpone()
         ):
-            attempt.take_over()
+            attempt.lease.take()
         deadline = opening.deadline
         if deadline is None and (written := os.environ.get("STATEWARD_DEADLINE")):
             deadline = timestamp(written, "STATEWARD_DEADLINE")
-        return self.steps(attempt, deadline, opening.lineage == "run")
+        replay = Replay(attempt.fold, opening.share, finished=finished and opening.share != "any")
+        return Steps(attempt, self.advice(attempt), replay, deadline, opening.lineage == "run")
 
-    def steps(self, attempt: Attempt, deadline: float | None = None, taints: bool = False) -> Steps:
-        return Steps(attempt, self.advice(attempt), deadline, taints)
+    def steps(self, attempt: Attempt) -> Steps:
+        """For a caller that has taken the lease, and performs what the run's record asks for."""
+        return Steps(attempt, self.advice(attempt), Replay(attempt.fold, "any"))
 
     def advice(self, attempt: Attempt) -> Advice:
         command = attempt.command or (attempt.found.state.command if attempt.found else "")
@@ -141,22 +147,22 @@ class Runs:
 
     def finished(self, attempt: Attempt) -> None:
         """Copies the run to the archive, if there is one."""
-        if not self._archive or attempt.log.journal:
+        if not self._archive or not attempt.writer.trusted:
             return
         keep = attempt.fold.judge()
         with self._archive() as archive:
             archive.gate.catch_up()
             copy = Attempt(archive.gate, attempt.name)
             copy.series, copy.command = attempt.series, attempt.command
-            copy.take_over(upkeep=True)
+            copy.lease.take(upkeep=True)
             for ref, record in attempt.fold.attachments.items():
                 if ref not in copy.fold.attachments:
-                    copy.attach(attempt.fetch(ref), record.step, ref)
+                    copy.writer.attach(attempt.fetch(ref), record.step, ref)
             for commit in attempt.stream.history():
                 for record in commit.records:
                     if record.kind not in ("attempt", "attachment") and keep(record) == "live":
-                        copy.mention(record)
-            copy.close("finished")
+                        copy.writer.mention(record)
+            copy.lease.close("finished")
 
     # From outside.
 
@@ -176,45 +182,9 @@ class Runs:
             raise StateNotFoundError(f"There is no run {name!r}. `stateward runs` lists them.")
         return Attempt(self.gate, name)
 
-    def resolve(
-        self, name: str, step: str = "", *, done: bool, result: Any = None, by: str = ""
-    ) -> str:
-        """Settles an effect on a person's word, and returns its step."""
-        attempt, by = self._for_operator(name, by, "Settling an effect")
-        fold, value = attempt.fold, dumps(result)
-
-        def decide() -> Sequence[Record[Any]]:
-            finished = [s for s, r in fold.results.items() if r.payload.effect]
-            declined = [] if done else list(fold.declined)
-            doubted = [s for s in fold.intents if s.rpartition("#")[0] == step or not step]
-            if len(doubted) > 1:
-                raise InvalidInputError(
-                    f"Several effects are in doubt. Choose with --step: {doubted}"
-                )
-            if not doubted and not step:
-                raise StateNotFoundError(f"The run {name!r} has no effect in doubt.")
-            target = (
-                doubted[0]
-                if doubted
-                else rewind.find_step(attempt, step, [*finished, *fold.intents, *declined])
-            )
-            earlier = fold.results.get(target)
-            if earlier and not earlier.payload.erased and (done or step != target):
-                raise StateConflictError(
-                    f"{target!r} is not in doubt: it was done. To have it performed anew, name it "
-                    f"in full, with --step {target!r} --not-done."
-                )
-            if not done:
-                return [attempt.make(Forget("not done", (target,), by=by), target)]
-            arguments = (
-                earlier.payload.arguments if earlier else fold.intents[target].payload.arguments
-            )
-            settled = Result(arguments, value, attempt.log.clock.now(), effect=True, settled_by=by)
-            return [attempt.make(settled, target, "tool_output")]
-
-        commit = attempt.stream.append(decide)
-        assert commit
-        return commit.records[0].step
+    def settle(self, name: str, by: str = "") -> Settling:
+        """For what a person says of the run's calls."""
+        return Settling(*self._for_operator(name, by, "Settling a call"))
 
     def answer(
         self, name: str, request: str = "", *, approved: bool, by: str = "", comment: str = ""
@@ -225,16 +195,24 @@ class Runs:
     def redo(self, name: str, pointer: str, *, by: str = "") -> None:
         attempt, by = self.read(name), storable(by or str(self.gate.log.actor))
         rewind.redo(attempt, pointer, by)
-        attempt.take_over()
-        attempt.commit(lambda: rewind.redo(attempt, pointer, by))
+        attempt.lease.take()
+        attempt.writer.commit(lambda: rewind.redo(attempt, pointer, by))
         message = f"The run {name!r} will work again from {pointer!r}."
-        attempt.close("paused", "redo", message, self.advice(attempt).resume())
+        attempt.lease.close("paused", "redo", message, self.advice(attempt).resume())
+
+    def reopen(self, name: str, *, by: str = "") -> None:
+        """Lets a finished run do new work."""
+        attempt, by = self._for_operator(name, by, "Reopening a run")
+        if attempt.found and attempt.found.state.status != "finished":
+            raise StateConflictError(f"The run {name!r} has not finished, so it is not reopened.")
+        attempt.lease.take()
+        attempt.lease.close("paused", "redo", f"Reopened by {by}.", self.advice(attempt).resume())
 
     def abandon(self, name: str, *, by: str = "") -> None:
         """Ends a run for good, so that its series can start a new one."""
         attempt, by = self._for_operator(name, by, "Abandoning a run")
-        attempt.take_over(upkeep=True)
-        attempt.close("abandoned", "abandoned", f"Abandoned by {by}.")
+        attempt.lease.take(upkeep=True)
+        attempt.lease.close("abandoned", "abandoned", f"Abandoned by {by}.")
 
     def _for_operator(self, name: str, by: str, what: str) -> tuple[Attempt, str]:
         self.gate.log.require_writable(what)

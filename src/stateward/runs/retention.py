@@ -5,9 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stateward.log.records import Checkpoint, Event, Forget, Pin, Proposal, Record, Result
+from stateward.log.records import Checkpoint, Event, Failure, Forget, Pin, Proposal, Record, Result
 from stateward.runs.attempt import Attempt
 from stateward.runs.checkpoints import materialise
+from stateward.runs.recorded import Recorded
 from stateward.runs.rewind import checkpoints_over
 from stateward.values import NULL, loads
 
@@ -19,7 +20,8 @@ def thin(attempt: Attempt, keep: int) -> None:
     fold = attempt.fold
 
     def old_steps() -> list[str]:
-        return [step for step, r in list(fold.results.items())[:-keep] if not r.payload.effect]
+        old = [step for step, r in list(fold.results.items())[:-keep] if not r.payload.effect]
+        return old and [*old, *(s for s, r in fold.failures.items() if not r.payload.effect)]
 
     def old_checkpoints() -> list[Record[Any]]:
         numbers = sorted(fold.checkpoints)
@@ -36,13 +38,13 @@ def thin(attempt: Attempt, keep: int) -> None:
     attempt.stream.append(old_checkpoints)
     if attempt.found and attempt.found.state.status in ENDED and old_steps():
         ended = attempt.found.state
-        attempt.take_over(upkeep=True)
+        attempt.lease.take(upkeep=True)
         # The id is refused before a step is dropped, or a replay could run that step again.
-        attempt.mark(
+        attempt.lease.mark(
             lambda s: replace(s, thinned=s.thinned or (s.status in ENDED and s.head == ended.head))
         )
         if (row := attempt.row()) and row.state.thinned:
-            attempt.commit(old_results)
+            attempt.writer.commit(old_results)
 
 
 def depends_on(records: Iterable[Record[Any]], pins: Collection[Pin]) -> bool:
@@ -57,8 +59,12 @@ def erase(
     Each result leaves a marker, at which a replay pauses.
     """
     fold = attempt.fold
-    work: list[Record[Any]] = [*fold.results.values(), *fold.proposals.values()]
-    holders = [r for r in (*work, *fold.checkpoints.values()) if depends_on([r], pins)]
+    past = list(past)
+    outcomes: list[Record[Any]] = [*fold.results.values(), *fold.failures.values()]
+    work = [*outcomes, *fold.proposals.values(), *fold.checkpoints.values()]
+    # A failure that was tried again may have carried the value to the calls after it.
+    work += [r for r in past if isinstance(r.payload, Failure) and r.salt in fold.order]
+    holders = [record for record in work if depends_on([record], pins)]
     first = min((fold.order[record.salt] for record in holders), default=len(fold.order))
     # What was read between steps, or came from another run, could have reached any step.
     unplaced = [record for record in past if isinstance(record.payload, Event | Forget)]
@@ -68,7 +74,7 @@ def erase(
     def later(records: Iterable[Record[Any]]) -> list[Record[Any]]:
         return [record for record in records if fold.order[record.salt] >= first]
 
-    results = [record for record in later(fold.results.values()) if not record.payload.erased]
+    results = [record for record in later(outcomes) if not record.payload.erased]
     asked = later([*fold.proposals.values(), *fold.approvals.values()])
     steps = dict.fromkeys(record.step for record in (*results, *asked))
     numbers = [r.payload.number for r in later(fold.checkpoints.values())]
@@ -82,19 +88,31 @@ def erase(
         ),
     )
     markers = [attempt.make(_marker(r.payload, key), r.step, r.kind) for r in results]
-    return [attempt.make(forget), *markers]
+    # An effect is found by the step round it, and a doubt must not keep the error's words.
+    recorded = Recorded(fold)
+    calls = [fold.calls[s] for s in steps if s in fold.calls and any(recorded.effects_in(s))]
+    stopped = [r for r in later(fold.intents.values()) if r.payload.stopped]
+    return [
+        attempt.make(forget),
+        *(attempt.make(r.payload, r.step) for r in calls),
+        *(attempt.make(replace(r.payload, stopped="an erased error"), r.step) for r in stopped),
+        *markers,
+    ]
 
 
-def _marker(result: Result, key: str) -> Result:
+def _marker(outcome: Result | Failure, key: str) -> Result | Failure:
     """An effect keeps the digest of its arguments, without which it could not be settled again."""
-    return replace(result, arguments=result.arguments * result.effect, value=NULL, erased=key)
+    outcome = replace(outcome, arguments=outcome.arguments * outcome.effect, erased=key)
+    if isinstance(outcome, Failure):
+        return replace(outcome, error=NULL, summary="an erased error")
+    return replace(outcome, value=NULL)
 
 
 def _pins(payload: object) -> Iterable[Pin]:
     match payload:
         case Result(erased=""):
             return (*payload.relied, *payload.wrote)
-        case Checkpoint() | Proposal():
+        case Checkpoint() | Proposal() | Failure(erased=""):
             return payload.relied
         case Forget():
             return payload.touched

@@ -20,20 +20,22 @@ from stateward.log.records import Forget, Record
 from stateward.runs.attempt import Attempt
 from stateward.runs.checkpoints import materialise
 from stateward.runs.fold import RunFold
-from stateward.runs.numbering import outermost
+from stateward.runs.recorded import Recorded, number_of, outermost
 
 
 def find_step(attempt: Attempt, name: str, among: Collection[str]) -> str:
-    for step in (name, f"{name}#1"):
-        if step in among:
-            return step
+    if name in among:
+        return name
+    if named := [step for step in among if step.rpartition("#")[0] == name]:
+        return min(named, key=number_of)
     known = ", ".join(map(repr, list(among)[-10:])) or "none"
     raise StateNotFoundError(f"The run {attempt.name!r} has no step {name!r}. Its last: {known}.")
 
 
 def redo(attempt: Attempt, pointer: str, by: str) -> list[Record[Any]]:
-    fold = attempt.fold
-    work: dict[str, Record[Any]] = {r.step: r for r in fold.unperformed()} | fold.results
+    fold, recorded = attempt.fold, Recorded(attempt.fold)
+    work = [step for step in recorded.identities if step not in fold.approvals]
+    named = ""
     if pointer == "start":
         steps, checkpoints = list(work), [number for number in fold.checkpoints if number]
     elif match := re.fullmatch(r"checkpoint:(\d{1,18})", pointer):
@@ -43,18 +45,27 @@ def redo(attempt: Attempt, pointer: str, by: str) -> list[Record[Any]]:
         steps = [s for s in work if not _covered(s, then.counters) or outermost(s) in retried]
         checkpoints = [number for number in fold.checkpoints if number > kept]
     else:
-        first = work[find_step(attempt, pointer.removeprefix("step:"), work)]
-        steps = [s for s, r in work.items() if fold.order[r.salt] >= fold.order[first.salt]]
+        named = find_step(attempt, pointer.removeprefix("step:"), work)
+        steps = [step for step in work if recorded.place(step) >= recorded.place(named)]
         checkpoints = checkpoints_over(fold, steps)
     effects = [
         fold.results[s] for s in steps if s in fold.results and fold.results[s].payload.effect
     ]
     done = {record.step for record in effects} | set(fold.intents)
+    # The run went another way after such a decline, and must not take both.
+    done.update(step for step in fold.declined() if step != named and recorded.is_followed(step))
     plain = tuple(step for step in (*steps, *fold.progress) if step not in done)
+    # What stays inside a step is found by its id, and another try of an effect keeps its key.
+    calls = {step: fold.calls[step].payload for step in plain if step in fold.calls}
+    needed = [
+        s for s in calls if calls[s].key or any(map(recorded.exists, recorded.inside.get(s, ())))
+    ]
     # The effects that stay may hold what the forgotten steps read, which an erasure must find.
     touched = fold.touched() if effects else ()
+    forget = Forget(f"redo from {pointer}", plain, tuple(checkpoints), by, (), touched)
     return [
-        attempt.make(Forget(f"redo from {pointer}", plain, tuple(checkpoints), by, (), touched)),
+        attempt.make(replace(forget, loose=tuple(needed))),
+        *(attempt.make(calls[step], step) for step in needed),
         # The person has now seen that such an effect rested on a fallen fact.
         *(
             attempt.make(
@@ -63,7 +74,7 @@ def redo(attempt: Attempt, pointer: str, by: str) -> list[Record[Any]]:
                 r.kind,
             )
             for r in effects
-            if r.payload.relied and not attempt.log.journal
+            if r.payload.relied and attempt.writer.trusted
         ),
     ]
 
@@ -89,7 +100,7 @@ def seed(attempt: Attempt, other: Attempt, number: int | None) -> list[Record[An
         number = newest.number
     whole = materialise(other.fold, require_checkpoint(other, number)).whole(0)
     origin = Forget(f"seeded from run {other.name!r}", touched=other.fold.touched())
-    return [attempt.make(replace(whole, counters=(), failed=())), attempt.make(origin)]
+    return [attempt.make(replace(whole, counters=(), failed=(), calls=())), attempt.make(origin)]
 
 
 def parse_seed(pointer: str) -> tuple[str, int | None] | None:

@@ -3,35 +3,37 @@
 # Otherwise the inner functions' annotations would be evaluated at every step.
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial, wraps
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stateward._observe import telemetry
 from stateward._util.clock import Duration, seconds
-from stateward._util.redact import storable, summary
-from stateward.errors import (
-    InvalidInputError,
-    RunFencedError,
-    RunPausedError,
-    StateUnavailableError,
-    StatewardError,
-)
-from stateward.log.records import RunStatus
+from stateward.errors import InvalidInputError, RunPausedError
+from stateward.log.records import Patch
 from stateward.memory.client import GovernedStateClient
 from stateward.memory.scope import current
-from stateward.runs import approvals, kinds
+from stateward.runs import approvals, ending, kinds, options
+from stateward.runs.branches import follow_threads, place
 from stateward.runs.calls import in_thread
 from stateward.runs.checkpoints import Checkpoints
-from stateward.runs.effects import Effect, forget_decline
+from stateward.runs.fan_out import FanOut
 from stateward.runs.managed import ManagedObjects
-from stateward.runs.signals import Terminated, flushing_on_signal
+from stateward.runs.signals import flushing_on_signal
 from stateward.runs.steps import Steps
-from stateward.values import check_name, dumps, fingerprint, rebuild
+from stateward.values import check_name, dumps, rebuild
 
 if TYPE_CHECKING:
+    from uuid import UUID
+
     from stateward.runs.manager import Opening, Runs
+    from stateward.runs.signatures import (
+        EffectDecorator,
+        EffectMethod,
+        MapMethod,
+        StepDecorator,
+        StepMethod,
+    )
 
 T = TypeVar("T")
 
@@ -53,60 +55,73 @@ class Run:
         self._opening = opening
         self._open: Steps | None = None
         self._exits = ExitStack()
+        self._own_pause: RunPausedError | None = None
 
-    def step(
-        self,
-        name: str | Callable[..., Any],
-        function: Callable[..., Any] | None = None,
-        /,
-        *args: Any,
-        critical: bool = False,
-        retries: int = 0,
-        backoff: Duration = 0.5,
-        timeout: Duration | None = None,
-        returns: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Returns `function(*args, **kwargs)`, or what that returned in an earlier attempt.
+    if TYPE_CHECKING:
+        step: StepMethod
+        effect: EffectMethod
+        map: MapMethod
+    else:
 
-        With no function it is a decorator: `@run.step`, or `@run.step("name", retries=2)`.
-        `returns` is the type to rebuild, by default the function's return annotation.
-        """
-        limit, wait = _limit(timeout), seconds(backoff, "backoff") if retries else 0
+        def step(self, name, function=None, /, *args, **kwargs):
+            """Returns `function(*args, **kwargs)`, or what that returned in an earlier attempt.
 
-        def step(name: object, function: Any, args: Any, kwargs: Any) -> Any:
-            steps = self._steps
-            call = steps.prepare(_name(name), function, args, kwargs, limit, returns)
-            return steps.drive(call, partial(steps.run, call, retries, wait, critical))
+            With no function it is a decorator: `@run.step`, or `@run.step("name", retries=2)`.
+            The keywords `critical`, `retries`, `backoff`, `timeout` and `returns` are Stateward's.
+            """
+            named, ours = options.split(kwargs, options.STEP_OPTIONS)
+            if function is None and not args and not named:
+                return options.decorator(options.step, lambda name: self._steps, name, ours)
+            return options.step(self._steps, name, function, args, named, ours)
 
-        if function is not None or args or kwargs:
-            return step(name, function, args, kwargs)
+        def effect(self, name, function, /, *args, **kwargs):
+            """Calls `function(*args, **kwargs, idempotency_key=...)`, and never blindly again.
 
-        def decorate(name: str, function: Callable[..., Any]) -> Any:
-            return wraps(function)(lambda *args, **kwargs: step(name, function, args, kwargs))
+            The keywords `probe`, `idempotent`, `timeout` and `returns` are Stateward's. `probe`
+            takes the same arguments, or just `idempotency_key`. It returns the effect's result if
+            that was done, and None or False if it was not.
+            """
+            named, ours = options.split(kwargs, options.EFFECT_OPTIONS)
+            return options.effect(self._steps, name, function, args, named, ours)
 
-        return decorate(name.__name__, name) if callable(name) else partial(decorate, name)
+        def map(self, name, function, items, /, *, limit=8, return_exceptions=False, **kwargs):
+            """A step for each item, `limit` at a time, in threads or tasks. Results are in order.
 
-    def effect(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        /,
-        *args: Any,
-        probe: Callable[..., Any] | None = None,
-        idempotent: bool = False,
-        timeout: Duration | None = None,
-        returns: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Calls `function(*args, **kwargs, idempotency_key=...)`, and never blindly again.
+            Every item is tried. If any fail, it raises a `MapError` with each one's exception, or
+            with `return_exceptions` puts that in the item's place. Other keywords are as in `step`.
+            """
+            named, ours = options.split(kwargs, options.STEP_OPTIONS)
+            fan_out = FanOut(self._steps, name, limit, return_exceptions)
+            return fan_out.run(function, items, named, ours)
 
-        `probe` takes the same arguments, or just `idempotency_key`. It returns the effect's result
-        if that was done, and None or False if it was not.
-        """
-        limit = _limit(timeout)
-        call = self._steps.prepare(_name(name), function, args, kwargs, limit, returns)
-        return self._steps.drive(call, Effect(self._steps, call, probe, idempotent, limit).run)
+    @contextmanager
+    def scope(self, key: str | int | UUID) -> Iterator[None]:
+        """A branch whose calls are its own, so that they are not taken for another branch's."""
+        if type(key).__str__ is object.__str__ and type(key).__repr__ is object.__repr__:
+            raise InvalidInputError(
+                f"A scope's key must be the same in every attempt, which a {type(key).__name__} is "
+                "not. Use text or a number, such as the item's id."
+            )
+        frame, prefix = self._steps.place()
+        token = place.set((frame, f"{prefix}[{check_name(str(key), 'scope key')}]/"))
+        try:
+            yield
+        finally:
+            place.reset(token)
+
+    def patched(self, name: str) -> bool:
+        """For `if run.patched("new-tax"):` round new code. False if the run had passed it."""
+        steps, name = self._steps, check_name(name, "patch name")
+        attempt, replay = steps.attempt, steps.replay
+        steps.require_going()
+        with replay.lock:
+            passed = steps.frame().level().has_work_ahead() or self._checkpoints.lies_ahead
+        with attempt.stream.lock:
+            if name not in attempt.fold.patches:
+                if replay.finished:
+                    return False
+                attempt.writer.owe(attempt.make(Patch(name, not passed)))
+            return attempt.fold.patches[name].payload.applied
 
     def propose(self, name: str, kind: str, arguments: Any) -> kinds.Receipt:
         """An effect by kind. A trusted job performs it; a read-only one leaves it to `apply`."""
@@ -117,9 +132,8 @@ class Run:
 
         A no raises `ApprovalRejectedError`.
         """
-        steps, raw, lifetime = self._steps, dumps(action), seconds(expires, "expires")
-        with steps.frame().allocating(_name(name), fingerprint(action)) as step:
-            return approvals.require(steps.attempt, steps.advice, step, raw, lifetime)
+        lifetime = seconds(expires, "expires")
+        return approvals.ask(self._steps, _name(name), dumps(action), lifetime)
 
     def checkpoint(self, value: Any = None, *, critical: bool = False) -> None:
         self._steps.require_body("checkpoint")
@@ -141,11 +155,12 @@ class Run:
 
     def pause(self, why: str, *, reason: str = "paused") -> RunPausedError:
         """For `raise run.pause("...")`, which keeps the work and says how to continue."""
-        return self._steps.advice.pause(reason, why)
+        self._own_pause = self._steps.advice.pause(reason, why)
+        return self._own_pause
 
     def attach(self, data: bytes) -> str:
         """Stores bytes beside the run, and returns a reference for a step to return."""
-        return self._steps.attempt.attach(data, self._steps.frame().step)
+        return self._steps.attempt.writer.attach(data, self._steps.frame().step)
 
     def fetch(self, ref: str) -> bytes:
         return self._steps.attempt.fetch(ref)
@@ -179,64 +194,57 @@ class Run:
             raise InvalidInputError(f"The run {self.id!r} is open already.")
         steps = self._open = self._runs.begin(self._opening)
         self.id, self.resumed = steps.attempt.name, steps.attempt.found is not None
+        steps.body.run = self
         self._checkpoints = Checkpoints(steps)
         self._managed = ManagedObjects(self.memory, steps)
 
     def _watch(self) -> None:
         self._exits.enter_context(telemetry.span("run", run=self.id))
-        self._exits.callback(current.reset, current.set(self._steps.body))
-        self._exits.enter_context(flushing_on_signal(self._steps.attempt.flush_quietly))
+        body = self._steps.body
+        body.outside = place.get()
+        self._exits.callback(current.reset, current.set(body))
+        self._exits.callback(place.reset, place.set((body, "")))
+        self._exits.enter_context(flushing_on_signal(self._steps.attempt.writer.flush_quietly))
+        follow_threads()
 
     def _end(self, error: BaseException | None) -> None:
         steps, self._open = self._steps, None
-        attempt, steps.body.over = steps.attempt, True
-        if not (attempt.epoch or attempt.postponed) or isinstance(error, RunFencedError):
-            return
-        if isinstance(error, SystemExit) and not error.code:
-            error = None
-        if error is None and not self._opening.finish:
-            return attempt.flush()
-        doubt = None
-        # A proposed effect is for `apply` to settle, and it keeps the run open until it has.
-        proposed = attempt.fold.proposals if attempt.log.journal else {}
-        if error is None and (unsettled := [s for s in attempt.fold.intents if s not in proposed]):
-            why = "The run came to its end without a result for it."
-            error = doubt = steps.advice.in_doubt(unsettled[0], why)
-        status, reason, message, remedy = _outcome(steps, error)
-        try:
-            forget_decline(steps, error)
-            attempt.close(status, reason, message, remedy)
-        except StatewardError as failure:
-            if error is None:
-                raise
-            telemetry.logger("runs").warning("The run's end was not recorded: %s", failure)
-        if status == "paused" and reason not in _ROUTINE:
-            attempt.log.notifier.alert("paused", f"{message}\n{remedy}")
-        if status == "finished":
-            self._runs.finished(attempt)
-        if doubt:
-            raise doubt
+        steps.close()
+        ending.end(steps, self._runs, self._opening.finish, error, self._own_pause)
 
 
-_ROUTINE = ("interrupted", "deadline", "proposed", "waiting")
+def current_run() -> Run:
+    """The run that the calling code is in, also in a thread or task that the run started."""
+    return _current("stateward.current_run() was called")
 
 
-def _outcome(steps: Steps, error: BaseException | None) -> tuple[RunStatus, str, str, str]:
-    if error is None:
-        return "finished", "", "", ""
-    if isinstance(error, RunPausedError):
-        remedy = storable(error.remedy or steps.advice.resume())
-        return "paused", storable(error.reason), storable(error.message), remedy
-    if isinstance(error, StateUnavailableError):
-        return "paused", "unavailable", summary(error), steps.advice.resume()
-    if isinstance(error, Terminated) or not isinstance(error, Exception | SystemExit):
-        return "paused", "interrupted", "The run was interrupted.", steps.advice.resume()
-    return "failed", "error", summary(error), steps.advice.resume()
+def _current(what: str) -> Run:
+    where = place.get()
+    if not (run := where and where[0].body().run) or not run._open:
+        raise InvalidInputError(
+            f"{what} outside a run. Call it inside `with state.run(...)`, or from the "
+            "`main(run)` of a file that `stateward run` starts."
+        )
+    return run
+
+
+if TYPE_CHECKING:
+    step: StepDecorator
+    effect: EffectDecorator
+else:
+
+    def step(name=None, /, **settings):
+        """Makes each call of the function a step of the current run. Options are `Run.step`'s."""
+        return options.decorator(options.step, _steps_for, name, settings)
+
+    def effect(name=None, /, **settings):
+        """Makes each call an effect of the current run. Options are `Run.effect`'s."""
+        return options.decorator(options.effect, _steps_for, name, settings)
+
+
+def _steps_for(name: str) -> Steps:
+    return _current(f"The step {name!r} was called")._steps
 
 
 def _name(name: object) -> str:
     return check_name(name, "step name")
-
-
-def _limit(timeout: Duration | None) -> float | None:
-    return None if timeout is None else seconds(timeout, "timeout")

@@ -1,78 +1,102 @@
-"""A step: return its recorded result, or else run it and record one."""
+"""Carries out one call by the rules: gives back its recorded outcome, or else makes one."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from stateward._observe import telemetry
-from stateward._util.clock import iso, to_milliseconds
+from stateward._util.clock import Clock, iso, to_milliseconds
 from stateward.errors import (
-    EffectNotDoneError,
     InvalidInputError,
-    RunPausedError,
     StateExpiredError,
     StateSourceInvalidError,
-    StatewardError,
-    StepTimeoutError,
 )
-from stateward.log.backend import jitter
-from stateward.log.records import Fact, Pin, Record, Result
+from stateward.log import records as kinds
+from stateward.log.records import Fact, Pin, Result
 from stateward.memory.scope import current
 from stateward.memory.writes import Change, Write
+from stateward.runs import changes
 from stateward.runs.advice import SEED, Advice
 from stateward.runs.attempt import Attempt
-from stateward.runs.calls import Caller, is_async
+from stateward.runs.branches import OWN_THREADS, other_tasks, place
+from stateward.runs.calls import Call, drive, in_thread, is_async, off_loop, unwrapped
+from stateward.runs.failures import Failures
 from stateward.runs.frames import Frame, Reliance
 from stateward.runs.results import decode_result, encode_result
+from stateward.runs.retry import Retry
+from stateward.runs.rules import AmbiguousError, Replay
+from stateward.runs.waiting import Waiting
 from stateward.values import NULL, fingerprint
 
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
-class Call(Struct, kw_only=True):
-    """One call of a step or an effect."""
+T = TypeVar("T")
 
-    frame: Frame
-    name: str
-    step: str
-    digest: str
-    function: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    caller: Caller
-    returns: Any = None
-
-    def under_way(self) -> AbstractContextManager[str]:
-        return self.frame.ids.using(self.step, self.name, self.digest, self.function)
+_MOST_WRITERS = 64
 
 
 class Steps:
-    def __init__(self, attempt: Attempt, advice: Advice, deadline: float | None, taints_all: bool):
-        self.attempt = attempt
-        self.advice = advice
+    def __init__(
+        self,
+        attempt: Attempt,
+        advice: Advice,
+        replay: Replay,
+        deadline: float | None = None,
+        taints_all: bool = False,
+    ) -> None:
+        self.attempt, self.advice, self.replay = attempt, advice, replay
         self.clock = attempt.log.clock
         self.reliance = Reliance(attempt, taints_all=taints_all)
-        self.body = Frame(attempt, self.reliance, self._write_as_step)
-        self.declines: dict[str, EffectNotDoneError] = {}
-        """How each effect has said, in this attempt, that it was not done."""
+        self.body = Frame(attempt, self.reliance, replay, self._write_as_step)
+        self.failures = Failures(self)
+        self.waiting = Waiting(attempt.fold, replay.recorded.record)
         self._deadline = deadline
+        advice.on_pause = self.stop
+
+    # Where a call is made.
+
+    def place(self) -> tuple[Frame, str]:
+        where = place.get()
+        while where and where[0].attempt is not self.attempt:
+            where = where[0].body().outside
+        frame, prefix = where or (self.body, "")
+        # A thread or task may outlive the step that began it.
+        while frame.over and (call := frame.call):
+            if frame.failed:
+                raise InvalidInputError(
+                    f"The step {frame.step!r} has failed or timed out, so a thread or task that "
+                    "it left running can make no more calls."
+                )
+            frame, prefix = call.frame, call.path.removesuffix(call.name)
+        return frame, prefix
 
     def frame(self) -> Frame:
-        """A new thread inherits no frame, and so counts as the run's body."""
-        frame = current.get()
-        return frame if isinstance(frame, Frame) and frame.attempt is self.attempt else self.body
+        return self.place()[0]
+
+    def stop(self, error: BaseException) -> None:
+        where = place.get()
+        frame = where[0] if where and where[0].attempt is self.attempt else self.body
+        self.replay.stop(error, frame.level())
+
+    def require_going(self) -> None:
+        if stopped := self.replay.stopped:
+            self.stop(stopped)
+            raise stopped
 
     def require_body(self, what: str) -> None:
+        self.require_going()
         if step := self.frame().step:
             raise InvalidInputError(
                 f"{what}() was called inside the step {step!r}, which a replay would skip. Call it "
                 "between steps."
             )
-        if running := list(self.body.ids.running):
+        if running := list(self.replay.body.running):
             raise InvalidInputError(
-                f"{what}() was called while {running[0]!r} is running, which a resumed run would "
-                "count as past and do again. Wait for all steps first."
+                f"{what}() was called while {running[0].step!r} is running, which a resumed run "
+                "would count as past and do again. Wait for all steps first."
             )
 
     def prepare(
@@ -81,134 +105,217 @@ class Steps:
         function: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        timeout: float | None = None,
-        returns: Any = None,
     ) -> Call:
         if not callable(function):
             raise InvalidInputError(f"{name!r} needs a function to call, not {type(function)}.")
-        frame = self.frame()
-        digest = fingerprint([args, kwargs]) if args or kwargs else ""
-        step = frame.ids.allocate(name, digest, function)
-        return Call(
-            frame=frame,
-            name=name,
-            step=step,
-            digest=digest,
-            function=function,
-            args=args,
-            kwargs=kwargs,
-            caller=Caller(step, timeout),
-            returns=returns,
+        call = self.new_call(name)
+        call.function, call.args, call.kwargs = function, args, kwargs
+        call.awaited = is_async(function)
+        call.describe()
+        self.claim(call)
+        if not (call.awaited or call.new):
+            call.awaited = self.replay.recorded.was_awaited(call.step)
+        return call
+
+    def new_call(self, name: str, digest: str = "") -> Call:
+        frame, prefix = self.place()
+        return Call(prefix + name, digest, None, frame=frame, level=frame.level(), name=name)
+
+    def claim(self, call: Call) -> Call:
+        self.require_going()
+        try:
+            call.level.claim(call)
+        except AmbiguousError as ambiguous:
+            self.stop(error := changes.ambiguous(self, call, ambiguous))
+            raise error from None
+        return call
+
+    # Any call.
+
+    def carry_out(self, call: Call, work: Callable[[], Awaitable[T]]) -> T:
+        return drive(call, self._carry_out(call, work))  # type: ignore[no-any-return]
+
+    async def _carry_out(self, call: Call, work: Callable[[], Awaitable[T]]) -> T:
+        level = call.level
+        level.start(call)
+        try:
+            try:
+                value = await work()
+            except BaseException as error:
+                if self.failures.note(call, unwrapped(error)) and call.step in level.queue:
+                    await self._in_turn(call)
+                raise
+            if call.step in level.queue:
+                await self._in_turn(call)
+            return value
+        finally:
+            level.end(call)
+
+    async def _in_turn(self, call: Call) -> None:
+        try:
+            await self.waiting.for_turn(call)
+        except BaseException as error:
+            self.failures.note(call, error)  # The code gets a cancellation, and not the outcome.
+            raise
+
+    async def replayed(self, call: Call) -> Result | None:
+        """The recorded result, if there is one. A recorded failure is raised."""
+        fold = self.attempt.fold
+        if call.step in fold.failures:
+            await self.failures.replay(call)
+        if not (record := fold.results.get(call.step)):
+            return None
+        call.replayed = call.has_outcome = True
+        result = record.payload
+        if result.erased or result.effect != call.effect:
+            raise changes.unusable(self, call.step, result)
+        if result.relied:
+            await self.rely(call, result.relied)
+        return result
+
+    async def rely(self, call: Call, pins: Sequence[Pin]) -> None:
+        standing = partial(self.require_standing, dict.fromkeys(pins, call.step), strong=False)
+        await self.blocking(call, standing)
+        call.frame.rely(pins, call.step)
+
+    async def admit(self, call: Call) -> None:
+        """Comes before any new work."""
+        level, replay, lease = call.level, self.replay, self.attempt.lease
+        if replay.finished:
+            raise changes.in_finished_run(self, call)
+        is_changed = level.is_changed(call) and not await self.waiting.to_reach(
+            call, level, call.path
         )
+        # A plain function cannot wait for other tasks. If they may yet come to the call, it is run.
+        if is_changed and (call.awaited or not other_tasks()):
+            raise changes.changed(self, call, level, call.path)
+        self.require_going()
+        self.require_time(call.step, self.clock.now() if self._deadline else 0)
+        if not lease.epoch and (call.effect or not lease.postponed):
+            await self.blocking(call, lease.hold)
+        replay.has_worked = True
+        self.announce(call)
 
-    def drive(self, call: Call, engine: Callable[[], Any]) -> Any:
-        """Returns `engine()`, or for an `async def` function, what awaits it."""
-        if is_async(call.function):
-            return self._awaited(call, engine)
-        with call.under_way():
-            return engine()
+    def require_time(self, step: str, then: float) -> None:
+        if self._deadline is not None and then >= self._deadline:
+            what = f"it reached its deadline, {iso(self._deadline)}, before {step!r}."
+            raise self.advice.pause("deadline", what)
 
-    async def _awaited(self, call: Call, engine: Callable[[], Any]) -> Any:
-        with call.under_way():
-            return await call.caller.off_loop(engine)
+    def announce(self, call: Call) -> None:
+        """What is recorded inside a step is found by the step's id, which must not change."""
+        attempt, outer = self.attempt, call.frame.call
+        if outer and outer.inner not in attempt.fold.calls:
+            self.announce(outer)
+            if identity := self.replay.recorded.identities.get(outer.inner):
+                attempt.writer.owe(attempt.make(kinds.Call(*identity[1:]), outer.inner))
 
-    def run(self, call: Call, retries: int, backoff: float, critical: bool) -> Any:
-        result = self.recorded(call.frame, call.step, call.digest, effect=False)
-        if result is None:
-            self.begin(call.step, plain=True)
+    async def blocking(self, call: Call, work: Callable[[], T]) -> T:
+        """Does work that waits for the store, without holding up an event loop."""
+        if not call.awaited or (self.attempt.writer.quick and len(call.level.running) == 1):
+            return work()
+        return await off_loop(self._pool, work)
+
+    @cached_property
+    def _pool(self) -> "Executor":
+        from concurrent.futures import ThreadPoolExecutor
+
+        return ThreadPoolExecutor(_MOST_WRITERS, OWN_THREADS)
+
+    def close(self) -> None:
+        self.body.over = True
+        if pool := vars(self).pop("_pool", None):
+            pool.shutdown(wait=False)
+
+    # A plain step.
+
+    async def step(self, call: Call, retry: Retry | None, critical: bool) -> Any:
+        if call.new or not (result := await self.replayed(call)):
+            await self.admit(call)
             with telemetry.span("step", run=self.attempt.name, step=call.step):
-                result = self.save(*self._execute(call, retries, backoff), critical=critical)
-        return self.value(call, result)
+                result = self.result(call, await self._try(call, retry))
+                result = await self.blocking(call, partial(self.save, call, result, critical))
+        return decode_result(result, call.function, call.returns)
 
-    def _execute(self, call: Call, retries: int, backoff: float) -> tuple[Frame, Result]:
+    async def _try(self, call: Call, retry: Retry | None) -> Any:
         failures = 0
         while True:
-            started = self.clock.now()
             try:
-                frame, value = self.invoke(call, call.kwargs)
-            except Exception as error:
-                # Stateward's own verdicts would only be given again.
-                final = isinstance(error, StatewardError) and not isinstance(
-                    error, StepTimeoutError
-                )
-                if failures >= retries or final:
+                return await self.invoke(call, call.kwargs)
+            except Exception as raised:
+                error, now = unwrapped(raised), self.clock.now()
+                wait = retry.wait_after(error, failures, now) if retry else None
+                if wait is None or self.replay.stopped:
                     raise
-                telemetry.logger("runs").info("%r failed with %s.", call.step, type(error).__name__)
-                self.clock.sleep(jitter(failures, backoff, 60))
-                failures += 1
-            else:
-                return frame, self.result(call, frame, value, started)
+                self.failures.release_inside(call, error)
+            telemetry.logger("runs").info("%r failed with %s.", call.step, type(error).__name__)
+            self.require_time(call.step, now + wait)
+            await self.sleep(call, wait)
+            failures += 1
 
-    def invoke(self, call: Call, kwargs: Mapping[str, Any]) -> tuple[Frame, Any]:
-        frame = call.frame.child(call.step)
-        token = current.set(frame)
+    async def sleep(self, call: Call, seconds: float) -> None:
+        if not call.awaited:
+            return self.clock.sleep(seconds)
+        import asyncio
+
+        real = type(self.clock).sleep is Clock.sleep
+        await (asyncio.sleep(seconds) if real else in_thread(partial(self.clock.sleep, seconds)))
+
+    async def invoke(self, call: Call, kwargs: Mapping[str, Any], on_switch: Any = None) -> Any:
+        frame = call.inside = call.frame.child(call)
+        call.started = self.clock.now()
+        scope, where = current.set(frame), place.set((frame, call.inner + "/"))
         try:
-            return frame, call.caller.call(call.function, call.args, kwargs)
-        finally:
-            frame.over = True
-            current.reset(token)
+            value = await call.invoke(call.function, call.args, kwargs, on_switch)
+        except GeneratorExit:  # It is being collected, in no particular context.
+            raise
+        except BaseException:
+            frame.failed = frame.over = True
+            current.reset(scope)
+            place.reset(where)
+            raise
+        frame.over = True
+        current.reset(scope)
+        place.reset(where)
+        # The function swallowed a pause, so what it returned is not its result.
+        if frame.calls and frame.calls.stopped and not call.effect:
+            raise frame.calls.stopped
+        return value
 
-    def result(self, call: Call, frame: Frame, value: Any, started: float) -> Result:
+    def result(self, call: Call, value: Any) -> Result:
         try:
             raw, typed = encode_result(value, call.function, call.returns)
         except InvalidInputError as error:
             raise InvalidInputError(f"The result of {call.step!r}: {error}") from None
+        frame, started = call.inside, call.started
+        assert frame and started is not None
         return Result(
             call.digest,
             raw,
             to_milliseconds(started),
             to_milliseconds(self.clock.now() - started),
+            effect=call.effect,
             typed=typed,
             relied=tuple(frame.pins),
             edits=self.reliance.edited_since(frame.stamps) if frame.stamps else (),
             usage=frame.usage,
+            occurrence=call.occurrence,
+            turn=call.level.take_turn(call),
+            awaited=call.awaited,
         )
 
-    def save(self, frame: Frame, result: Result, *, critical: bool) -> Result:
+    def save(self, call: Call, result: Result, critical: bool) -> Result:
+        frame, writer = call.inside, self.attempt.writer
+        assert frame
         kind = "tool_output" if frame.tool or result.effect else "partial_result"
-        record = self.attempt.make(result, frame.step, kind)
+        record = self.attempt.make(result, call.step, kind)
         if frame.batch and frame.batch.writes:
-            result = self.attempt.record_with_facts(record, frame.batch.writes, critical=critical)
+            result = writer.record_with_facts(record, frame.batch.writes, critical=critical)
         else:
-            self.attempt.record(record, critical=critical)
-        if critical and self.attempt.log.journal:
-            self.attempt.log.journal.wait_until_uploaded()
+            writer.record(record, critical=critical)
+        call.has_outcome = True
         return result
 
-    def value(self, call: Call, result: Result) -> Any:
-        return decode_result(result, call.function, call.returns)
-
-    def recorded(self, frame: Frame, step: str, digest: str, *, effect: bool) -> Result | None:
-        if not (record := self.attempt.fold.results.get(step)):
-            return None
-        result = record.payload
-        if result.erased or result.effect != effect or result.arguments != digest:
-            raise self._mismatch(record, effect)
-        if result.relied:
-            self.require_standing(dict.fromkeys(result.relied, step), strong=False)
-            frame.rely(result.relied, step)
-        return result
-
-    def _mismatch(self, record: Record[Result], effect: bool) -> RunPausedError:
-        step, result = record.step, record.payload
-        if result.erased:
-            reason, what = "erased", f"the result of {step!r} was erased with {result.erased!r}."
-        elif result.effect != effect:
-            was = "an effect" if result.effect else "a plain step"
-            reason, what = "changed", f"{step!r} was recorded as {was}."
-        else:
-            reason, what = "changed", f"{step!r} was reached with other arguments than recorded."
-        if not result.effect:
-            return self.advice.redo(reason, what, step)
-        if result.erased:
-            done = self.advice.command("resolve", "--step", step, "--done", "--result", "JSON")
-            return self.advice.pause(reason, what, f"It was done. Give it a result:\n  {done}")
-        again = self.advice.command("resolve", "--step", step, "--not-done")
-        return self.advice.pause(
-            reason,
-            f"{what} It was done, and is not repeated.",
-            f"Put the code or its input back. Or, to perform it anew:\n  {again}",
-        )
+    # Facts.
 
     def require_standing(self, pins: Mapping[Pin, str], *, strong: bool) -> None:
         """Pauses if a fact has fallen. Each comes with the pointer from which to redo."""
@@ -229,28 +336,24 @@ class Steps:
                     raise self.advice.pause("fact_fallen", what) from error
                 raise self.advice.redo("fact_fallen", what, pointer) from error
 
-    def begin(self, step: str, *, plain: bool = False) -> None:
-        """Comes before any new work."""
-        if self._deadline is not None and self.clock.now() >= self._deadline:
-            what = f"it reached its deadline, {iso(self._deadline)}, before {step!r}."
-            raise self.advice.pause("deadline", what)
-        if not (plain and self.attempt.postponed):
-            self.attempt.hold()
-
-    def _write_as_step(self, frame: Frame, writes: Sequence[Write]) -> list[Change]:
-        changes = [change for change, _ in writes]
-        if not changes:
+    def _write_as_step(self, writes: Sequence[Write]) -> list[Change]:
+        """A write between steps is a step of its own, so that a replay does not repeat it."""
+        if not (changed := [change for change, _ in writes]):
             return []
-        digest = fingerprint([(c.key, *_content(c)) for c in changes])
-        name = f"{'put' if isinstance(changes[0], Fact) else 'delete'}:{changes[0].key}"
-        with frame.allocating(name, digest) as step:
-            if not (result := self.recorded(frame, step, digest, effect=False)):
-                self.begin(step)
-                started = to_milliseconds(self.clock.now())
-                record = self.attempt.make(Result(digest, NULL, started), step)
-                result = self.attempt.record_with_facts(record, frame.derived(writes))
-            pairs = zip(changes, result.wrote, strict=True)
-            return [self._as_stored(change, generation) for change, (_, generation) in pairs]
+        name = f"{'put' if isinstance(changed[0], Fact) else 'delete'}:{changed[0].key}"
+        call = self.new_call(name, fingerprint([(c.key, *_content(c)) for c in changed]))
+
+        async def write() -> Result:
+            if not (result := await self.replayed(call)):
+                await self.admit(call)
+                call.started = to_milliseconds(self.clock.now())
+                result = Result(call.digest, NULL, call.started, occurrence=call.occurrence)
+                record = self.attempt.make(result, call.step)
+                result = self.attempt.writer.record_with_facts(record, self.body.derived(writes))
+            return result
+
+        pairs = zip(changed, self.carry_out(self.claim(call), write).wrote, strict=True)
+        return [self._as_stored(change, generation) for change, (_, generation) in pairs]
 
     def _as_stored(self, change: Change, generation: int) -> Change:
         gate = self.attempt.gate

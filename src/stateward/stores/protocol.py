@@ -17,6 +17,7 @@ as the cause and no credential in the message:
 """
 
 from collections.abc import Callable, Iterator, Sequence
+
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -45,6 +46,15 @@ class Guarantees(Struct, frozen=True, kw_only=True):
 
     versioned: bool = False
     """What was trimmed stays in the back end's own history. The client is a `Versioned` too."""
+
+    writable: bool = True
+    """False if it is known beforehand that every `save` will be refused."""
+
+    pace: Callable[[], float] | None = None
+    """For a store that rations writes: the seconds for which plain steps should now wait."""
+
+    coalescing: Callable[[], AbstractContextManager[None]] | None = None
+    """Within it, this thread's saves may be kept back, and are durable only after a later one."""
 
 
 class Note(Struct, frozen=True):

@@ -118,7 +118,7 @@ class Ledger:
     def create(cls, engine: Engine, id: str, plan: Plan, orchestrator: str) -> "Ledger":
         beginning = _Beginning(plan, os.urandom(4).hex(), orchestrator)
         with _run(engine, id, finish=False) as run:
-            run._steps.attempt.mark(lambda state: replace(state, series=SERIES))
+            run._steps.attempt.lease.mark(lambda state: replace(state, series=SERIES))
             run.step("plan", lambda: msgspec.to_builtins(beginning), critical=True)
         ledger = cls.find(engine, id, plan)
         assert ledger
@@ -214,7 +214,7 @@ class Ledger:
         stored = None
         try:
             with suppress(RunPausedError), _run(self._engine, self.id) as run:
-                run._steps.attempt.hold()
+                run._steps.attempt.lease.hold()
                 held = Ledger(self._engine, run._steps.attempt)
                 run.restore()
                 saga = held.saga()
@@ -257,7 +257,9 @@ class Ledger:
         attempt, transaction = self.attempt, self.transaction(saga)
         for record in self.approvals("approved"):
             if saga.progress.backward and not record.payload.used:
-                attempt.mention(attempt.make(replace(record.payload, used=True), record.step))
+                attempt.writer.mention(
+                    attempt.make(replace(record.payload, used=True), record.step)
+                )
         if saga.progress.told == (news := f"{transaction.status} {transaction.reason}"):
             return
         saga.progress.told = news
@@ -270,7 +272,7 @@ class Ledger:
             "time": to_milliseconds(self._engine.log.clock.now()),
             "targets": [{key: getattr(t, key) for key in shown} for t in transaction.targets],
         }
-        attempt.mention(attempt.make(Event("transaction", dumps(fields))))
+        attempt.writer.mention(attempt.make(Event("transaction", dumps(fields))))
 
     def _pause(self, saga: Saga) -> RunPausedError | None:
         """How the run is to be left. None finishes it."""
@@ -317,6 +319,7 @@ def describe(saga: Saga) -> list[TargetStatus]:
 
 def _run(engine: Engine, id: str, *, finish: bool = True) -> Run:
     opening = Opening(
+        share="any",
         name=PREFIX + id,
         resume_from="latest",
         deadline=math.inf,

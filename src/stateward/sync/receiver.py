@@ -93,14 +93,18 @@ class Receiver:
         if self._busy(before):
             note(before, [received])
             return None
-        run = Run(engine.runs, Opening(name=name, resume_from="latest", deadline=math.inf))
+        run = Run(
+            engine.runs, Opening(name=name, resume_from="latest", deadline=math.inf, share="any")
+        )
         try:
             with run:
                 attempt = run._steps.attempt
                 if not known:
-                    attempt.hold()  # From here on, no cancellation can slip in unseen.
-                if attempt.epoch:
-                    attempt.mention(attempt.make(received))  # It goes with the effect's intent.
+                    attempt.lease.hold()  # From here on, no cancellation can slip in unseen.
+                if attempt.lease.epoch:
+                    attempt.writer.mention(
+                        attempt.make(received)
+                    )  # It goes with the effect's intent.
                 outcome = self._act(run, letter)
         except RunFencedError:
             return None
@@ -116,7 +120,7 @@ class Receiver:
         expires = self._clock.now() + _REPLY_LIFETIME
         reply = self._courier.write(peer, letter.key, header.transaction, label, outcome, expires)
         sent = reply.transfer("sent", reply.header.sent)
-        note(attempt, [sent] if attempt.epoch else [received, sent])
+        note(attempt, [sent] if attempt.lease.epoch else [received, sent])
         self._courier.discard(letter)
         return reply
 
@@ -137,7 +141,7 @@ class Receiver:
             return _perform(run, action, self._actions.action(part), "applied")
         run.effect("cancel", lambda idempotency_key: True, idempotent=True)
         fold, deed = attempt.fold, self._actions.action(part)
-        if all(f"{action}#1" not in table for table in (results, fold.intents, fold.declined)):
+        if all(f"{action}#1" not in table for table in (results, fold.intents, fold.declined())):
             return Outcome("cancelled", "Nothing had been done.")
         # This finds out how the action ended. One that was cut short is not carried on.
         done = _perform(run, action, replace(deed, perform=deed.abandon), "applied")

@@ -41,9 +41,9 @@ def erase(engine: Engine, key: str, progress: Progress | None = None) -> int:
     for attempt in attempts(engine, progress):
         past = [record for commit in attempt.stream.history() for record in commit.records]
         if retention.depends_on([*attempt.fold.results.values(), *past], pins):
-            attempt.take_over(upkeep=True)
-            attempt.commit(partial(retention.erase, attempt, key, pins, past))
-            attempt.mark(lambda state: state)
+            attempt.lease.take(upkeep=True)
+            attempt.writer.commit(partial(retention.erase, attempt, key, pins, past))
+            attempt.lease.mark(lambda state: state)
             compact(log, attempt.stream.name, RunFold)
             holders += 1
         elif attempt.stream.head().compacted and not is_compact(log, attempt.stream.name):

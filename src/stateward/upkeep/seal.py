@@ -14,9 +14,9 @@ def seal(engine: Engine, progress: Progress | None = None) -> None:
         log.add_key()
         for attempt in attempts(engine, progress):
             if plain := [r for r in attempt.fold.attachments.values() if not r.header.key]:
-                attempt.take_over(upkeep=True)
+                attempt.lease.take(upkeep=True)
                 for record in plain:
-                    attempt.attach(
+                    attempt.writer.attach(
                         attempt.fetch(record.payload.ref), record.step, record.payload.ref
                     )
         for name in log.streams():

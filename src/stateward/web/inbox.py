@@ -66,10 +66,8 @@ def _resolve() -> Notice:
     if written and not done:
         raise InvalidInputError("An effect that did not happen has no result. Clear that field.")
     result = parse_json(written, "The result") if written else None
-    # `resolve` can also take back a finished effect, which a page that is out of date must not.
-    if step not in runs.read(run).fold.intents:
-        raise StateConflictError(f"{step!r} is no longer in doubt. Nothing was changed.")
-    runs.resolve(run, step, done=done, result=result, by=site().by)
+    about = check_name(argument("id"), "try's id")  # Without it, any try would do.
+    runs.settle(run, site().by).answer(step, done=done, result=result, try_=about)
     text = f"Recorded that {step!r} was {'done' if done else 'not done'}."
     return Notice(text, _how_to_continue(run))
 

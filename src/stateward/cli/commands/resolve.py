@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,59 +9,95 @@ from stateward.errors import InvalidInputError
 
 if TYPE_CHECKING:
     from stateward.engine import Engine
+    from stateward.runs.settling import Settling
+
+_ACTIONS = ("done", "not_done", "renamed", "skip", "redo", "reopen", "abandon", "fork")
+_GOES_WITH = {
+    "step": ("done", "not_done", "renamed", "skip"),
+    "result": ("done",),
+    "try_": ("done", "not_done"),
+    "correct": ("done", "not_done"),
+    "arguments": ("renamed",),
+}
 
 
 @click.command()
-@click.option("--step", default="", help="The effect, if several are in doubt.")
+@click.option("--step", default="", metavar="ID", help="The call, such as charge#1.")
 @click.option("--done", is_flag=True, help="The effect happened.")
 @click.option("--result", metavar="JSON", help="With --done: what it returned.")
 @click.option("--not-done", is_flag=True, help="It did not, so the run may perform it.")
+@click.option("--try", "try_", default="", metavar="ID", help="Answer for this try only.")
+@click.option("--correct", is_flag=True, help="Replace an earlier answer, decline or result.")
+@click.option("--renamed", metavar="NAME", help="The code now makes the call under this name.")
+@click.option("--arguments", default="", metavar="DIGEST", help="With --renamed, as a pause says.")
+@click.option("--skip", is_flag=True, help="The code no longer makes the call.")
 @click.option("--redo", metavar="POINTER", help="Work again from a step, checkpoint:N or start.")
+@click.option("--reopen", is_flag=True, help="Let a finished run do new work.")
 @click.option("--abandon", is_flag=True, help="End the run for good.")
 @click.option("--fork", metavar="NAME", help="Choose this side of a forked artifact history.")
 @click.option("--by", default="", metavar="NAME", help="Who says so. Default: the current user.")
 @with_engine
 @existing_run
-def command(
-    engine: "Engine",
-    run: str | None,
-    step: str,
-    done: bool,
-    result: str | None,
-    not_done: bool,
-    redo: str | None,
-    abandon: bool,
-    fork: str | None,
-    by: str,
-) -> None:
-    """Settle what a paused run cannot: an effect in doubt, or work to do again.
+def command(engine: "Engine", run: str | None, step: str, by: str, **asked: Any) -> None:
+    """Settle what a paused run cannot: an effect in doubt, changed code, or work to do again.
 
     \b
     Example:
       stateward resolve order-1 --done --result '{"charge": "ch_81"}'
       stateward resolve order-1 --redo risk_check
     """
-    if sum(map(bool, (done, not_done, redo, abandon, fork))) != 1:
-        raise InvalidInputError(
-            "Choose one of --done, --not-done, --redo, --abandon and --fork. "
-            "`stateward logs RUN` shows where the run stopped."
-        )
-    if (result is not None and not done) or (step and not (done or not_done)):
-        raise InvalidInputError("--result goes with --done, and --step with --done or --not-done.")
-    if fork:
-        return _choose_fork(engine, fork)
+    action = _action(step, asked)
+    if action == "fork":
+        return _choose_fork(engine, asked["fork"])
     run, runs = required(run), engine.runs
-    if abandon:
+    if action == "abandon":
         runs.abandon(run, by=by)
         return say(f"Abandoned the run {run!r}.")
-    if redo:
-        runs.redo(run, redo, by=by)
-        say_written(engine, f"The run {run!r} will work again from {redo!r}.")
+    if action == "redo":
+        runs.redo(run, asked["redo"], by=by)
+        say_written(engine, f"The run {run!r} will work again from {asked['redo']!r}.")
+    elif action == "reopen":
+        runs.reopen(run, by=by)
+        say(f"The run {run!r} can do new work.")
     else:
-        value = None if result is None else parse_json(result, "--result")
-        settled = runs.resolve(run, step, done=done, result=value, by=by)
-        say(f"Recorded that {settled!r} was {'done' if done else 'not done'}.")
+        say(f"Recorded that {_settle(runs.settle(run, by), action, step, asked)}.")
     say(runs.advice(runs.read(run)).resume())
+
+
+def _action(step: str, asked: dict[str, Any]) -> str:
+    if len(chosen := [name for name in _ACTIONS if asked[name]]) != 1:
+        flags = ", ".join(map(_flag, _ACTIONS))
+        raise InvalidInputError(
+            f"Choose one of {flags}. `stateward logs RUN` shows where the run stopped."
+        )
+    given = {**asked, "step": step, "result": asked["result"] is not None}
+    for option, actions in _GOES_WITH.items():
+        if given[option] and chosen[0] not in actions:
+            raise InvalidInputError(
+                f"{_flag(option)} goes with {' or '.join(map(_flag, actions))}."
+            )
+    if not step and (needy := [name for name in ("correct", "renamed", "skip") if asked[name]]):
+        raise InvalidInputError(f"{_flag(needy[0])} needs --step, to say which call it is about.")
+    return chosen[0]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.strip("_").replace("_", "-")
+
+
+def _settle(settling: "Settling", action: str, step: str, asked: dict[str, Any]) -> str:
+    if action == "skip":
+        return f"the code no longer comes to {settling.skip(step)!r}"
+    if action == "renamed":
+        step = settling.rename(step, asked["renamed"], asked["arguments"])
+        return f"{step!r} is the call that the code now makes as {asked['renamed']!r}"
+    done = action == "done"
+    result = None if asked["result"] is None else parse_json(asked["result"], "--result")
+    if asked["correct"]:
+        step = settling.correct(step, done=done, result=result)
+    else:
+        step = settling.answer(step, done=done, result=result, try_=asked["try_"])
+    return f"{step!r} was {'done' if done else 'not done'}"
 
 
 def _choose_fork(engine: "Engine", name: str) -> None:

@@ -66,7 +66,7 @@ def command(
     engine.gate.catch_up()
     attempt = Attempt(engine.gate, engine.runs.name_for(run, series))
     opening = Opening(
-        name=run, series=series, command=again, join=True, finish=finish, attempt=attempt
+        name=run, series=series, command=again, share="script", finish=finish, attempt=attempt
     )
     handle = Run(engine.runs, opening)
     work = CommandStep(handle, attempt, step, _own_files(engine) if step.paths else [], say)
@@ -97,7 +97,7 @@ def _checked(names: tuple[str, ...], every: str | None, **options: Any) -> Comma
 def _finish(engine: Engine, run: str | None, series: str | None) -> None:
     engine.gate.catch_up()
     name = engine.runs.read(engine.runs.name_for(run, series, new=False)).name
-    with Run(engine.runs, Opening(name=name, join=True)):
+    with Run(engine.runs, Opening(name=name, share="script")):
         pass
     say_finished(engine, name)
 

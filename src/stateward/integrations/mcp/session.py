@@ -234,7 +234,9 @@ class Session:
 
     def _open(self) -> Run:
         if not self._run:
-            opening = Opening(name=self._named, series=self._series, finish=False, lineage="run")
+            opening = Opening(
+                name=self._named, series=self._series, finish=False, lineage="run", share="any"
+            )
             run = Run(self._engine.runs, opening)
             run._begin()  # Not `with`: the calls come on many threads, outside any one scope.
             self._run = run

@@ -85,14 +85,14 @@ class _Progress(Struct):
 
 
 class ArtifactStore:
-    guarantees = Guarantees(arbitrates=False)
-
     def __init__(self, copies: Copies, clock: Clock) -> None:
         self._copies, self._scratch, self._clock = copies, copies.scratch, clock
         self._state, self._progress = State(), _Progress()
         self._opened: set[str] = set()
         self._opening_until = 0.0
-        self.writable = copies.writable
+        self.guarantees = Guarantees(
+            arbitrates=False, writable=copies.writable, pace=self.pace, coalescing=self.coalescing
+        )
 
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
         self._copies.require_writable()

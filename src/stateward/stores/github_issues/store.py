@@ -64,7 +64,11 @@ def locate(
 
 
 class IssuesStore:
-    guarantees = Guarantees(max_commit_bytes=comments.MAX_COMMIT_BYTES, browsable=True)
+    @property
+    def guarantees(self) -> Guarantees:
+        return Guarantees(
+            max_commit_bytes=comments.MAX_COMMIT_BYTES, browsable=True, pace=self.pace
+        )
 
     def __init__(self, issue: Issue) -> None:
         self._issue, self._clock = issue, issue.client.clock

@@ -1,0 +1,129 @@
+"""Which thread or task is making a call, and in which step.
+
+A task inherits the step that made it, but a thread does not. Its calls would then count as the
+run's own, and be new each time that the step is tried. So once a run has opened, `Thread.start`
+and `ThreadPoolExecutor.submit` are wrapped to hand on `place`, and nothing else.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import TYPE_CHECKING, Any
+
+from stateward.runs.rules import Branch, tick
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from stateward.runs.frames import Frame
+
+place: "ContextVar[tuple[Frame, str] | None]" = ContextVar("stateward_place", default=None)
+"""The step or run that code is in, and how the paths of its calls begin."""
+
+OWN_THREADS = "stateward"
+
+_local = threading.local()
+_tasks: "weakref.WeakKeyDictionary[asyncio.Task[Any], Branch]" = weakref.WeakKeyDictionary()
+_started_in_a_run: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+
+
+def running_loop() -> "asyncio.AbstractEventLoop | None":
+    events = sys.modules.get("asyncio.events")
+    return events._get_running_loop() if events else None
+
+
+def current_branch() -> Branch:
+    try:
+        thread: Branch = _local.branch
+    except AttributeError:
+        thread = _local.branch = Branch(0)
+    if not running_loop():
+        return thread
+    import asyncio
+
+    if not (task := asyncio.current_task()):
+        return thread
+    if task not in _tasks:
+        born = tick()  # Tasks that are first seen together count as made together.
+        for other in asyncio.all_tasks():
+            if other not in _tasks:
+                branch = _tasks[other] = Branch(born, thread, is_task=True)
+                other.add_done_callback(lambda _, b=branch: setattr(b, "done", True))  # type: ignore[misc]
+    return _tasks[task]
+
+
+def other_threads() -> bool:
+    """Whether another thread could still make calls."""
+    return any(
+        (not thread.daemon or thread in _started_in_a_run)
+        and not thread.name.startswith(OWN_THREADS)
+        for thread in threading.enumerate()
+        if thread is not threading.current_thread()
+    )
+
+
+def other_tasks() -> bool:
+    if not running_loop():
+        return False
+    import asyncio
+
+    return len(asyncio.all_tasks()) > 1
+
+
+def _as_branch(function: Callable[..., Any]) -> Callable[..., Any]:
+    where = place.get()
+    branch = Branch(tick(), current_branch() if where else None)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        _local.branch, token = branch, place.set(where)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            branch.done = True
+            place.reset(token)
+
+    return run
+
+
+@cache
+def follow_threads() -> None:
+    start = threading.Thread.start
+
+    @wraps(start)
+    def start_in_place(thread: threading.Thread) -> None:
+        _follow_pools()
+        if place.get():
+            _started_in_a_run.add(thread)
+            run = _as_branch(thread.run)
+
+            def run_once() -> None:
+                del thread.run  # Or the thread would keep itself alive.
+                run()
+
+            thread.run = run_once  # type: ignore[method-assign]
+        start(thread)
+
+    threading.Thread.start = start_in_place  # type: ignore[method-assign,assignment]
+    _follow_pools()
+
+
+def _follow_pools() -> None:
+    """Importing pools is slow, so this waits until the program has. A pool starts a thread."""
+    if pool := getattr(sys.modules.get("concurrent.futures.thread"), "ThreadPoolExecutor", None):
+        _follow_pool(pool)
+
+
+@cache
+def _follow_pool(pool: Any) -> None:
+    submit = pool.submit
+
+    @wraps(submit)
+    def submit_in_place(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A subclass may send the function to another interpreter, where a closure cannot go.
+        elsewhere = type(self).__name__ == "InterpreterPoolExecutor"
+        return submit(self, function if elsewhere else _as_branch(function), *args, **kwargs)
+
+    pool.submit = submit_in_place

@@ -1,0 +1,151 @@
+"""Failures as outcomes: recording one, raising it again, and letting it be tried again."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from stateward._observe import telemetry
+from stateward._util.clock import to_milliseconds
+from stateward._util.redact import summary
+from stateward.errors import EffectNotDoneError, RunPausedError
+from stateward.log.records import Failure, Forget, Record
+from stateward.runs import changes
+from stateward.runs.calls import Call, Stopped, is_cancellation
+from stateward.runs.rules import Level, is_outcome
+from stateward.runs.waiting import LEAST_PATIENCE, time_to
+from stateward.values import NULL
+from stateward.values.failures import dump_error, load_error
+
+if TYPE_CHECKING:
+    from stateward.runs.steps import Steps
+
+TRIED_AGAIN = "they are to be tried again"
+
+
+class Failures:
+    def __init__(self, steps: Steps) -> None:
+        self._steps, self._attempt, self._fold = steps, steps.attempt, steps.attempt.fold
+        self._recent: deque[tuple[BaseException, str]] = deque(maxlen=100)
+
+    def note(self, call: Call, error: BaseException) -> bool:
+        """Is told of every error that a call raises. Returns whether to give it out in its turn."""
+        level, replay = call.level, self._steps.replay
+        if isinstance(error, RunPausedError):
+            replay.stop(error, level)
+        self._recent.append((error, call.step))
+        cancelled = is_cancellation(error)
+        counts = cancelled or is_outcome(error) or type(error).__name__ == "CancelledError"
+        swallowed = call.inside and call.inside.calls and call.inside.calls.stopped
+        if not counts or swallowed or (not call.replayed and self._in_doubt(call)):
+            level.failed(call, error, recorded=False)
+            return False
+        if call.step in self._fold.results:
+            if cancelled and not (call.replayed or replay.finished):
+                self._attempt.writer.owe(self.record_of(call, error))
+            if call.effect:  # It was done, though the code is not told. Another try is this call.
+                level.failed(call, error, recorded=False)
+            elif cancelled:
+                self._tell(call, None, error)
+        elif call.replayed or call.has_outcome:
+            self._tell(call, None, error)
+        # A call that was refused before it began will be refused in every attempt.
+        elif call.started is not None or (cancelled and not replay.finished):
+            self.release_inside(call, error)
+            self._tell(call, self.record_of(call, error), error)
+        return not cancelled
+
+    def _in_doubt(self, call: Call) -> bool:
+        return bool(self._steps.replay.recorded.doubts_in(call.inner)) and not call.has_outcome
+
+    def _tell(self, call: Call, record: Record[Failure] | None, error: BaseException) -> None:
+        def tell() -> None:
+            if record:
+                self._attempt.writer.owe(record)
+            call.level.failed(call, error, recorded=True)
+
+        if call.reports is None:
+            tell()
+        else:
+            call.reports.append(tell)
+
+    def record_of(self, call: Call, error: BaseException, doubt: bool = False) -> Record[Failure]:
+        now = self._steps.clock.now()
+        started = now if call.started is None else call.started
+        failure = Failure(
+            call.digest,
+            dump_error(error),
+            summary(error),
+            to_milliseconds(started),
+            to_milliseconds(now - started),
+            occurrence=call.occurrence,
+            turn=0 if doubt else call.level.take_turn(call),
+            awaited=call.awaited,
+            effect=call.effect,
+            cancelled=is_cancellation(error),
+            doubt=doubt,
+            relied=tuple(pin for pin in call.inside.pins if pin[1] > 0) if call.inside else (),
+        )
+        return self._attempt.make(failure, call.step)
+
+    def step_of(self, error: BaseException | None, *, innermost: bool = True) -> str:
+        """The call that the error came out of, if it came out of one."""
+        for _ in range(20):
+            if steps := [step for raised, step in list(self._recent) if raised is error]:
+                return steps[0 if innermost else -1]
+            if isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            elif not (error := error and error.__cause__):
+                break
+        return ""
+
+    # Replaying.
+
+    async def replay(self, call: Call) -> None:
+        """Raises the recorded failure. Returns if the call is to be made after all."""
+        failure, replay = self._fold.failures[call.step].payload, self._steps.replay
+        if failure.doubt or (call.again and call.step in self._fold.results):
+            return
+        if failure.erased and not failure.effect:
+            raise changes.unusable(self._steps, call.step, failure)
+        if replay.replays_failure(call.step):
+            await self.raise_again(call)
+        if not replay.finished:
+            self.release(call.level, [call.step])
+
+    async def raise_again(self, call: Call) -> None:
+        """Returns only for a cancellation that does not come again."""
+        record, steps = self._fold.failures[call.step], self._steps
+        failure, call.replayed = record.payload, True
+        if failure.relied:
+            await steps.rely(call, failure.relied)
+        if failure.cancelled:
+            if call.awaited:
+                import asyncio
+
+                await asyncio.sleep(2 * time_to(self._fold, record) + 2 * LEAST_PATIENCE)
+            call.replayed = False
+            return
+        if failure.error == NULL:
+            error: BaseException = EffectNotDoneError(f"{call.step!r} was not done.")
+        else:
+            error = load_error(failure.error)
+        if failure.effect:
+            anew = steps.advice.command("resolve", "--step", call.step, "--correct", "--not-done")
+            note = f"{call.step!r} failed before, and is not tried again. To try it:\n  {anew}"
+            telemetry.logger("runs").warning("%s", note)  # The code may be about to catch it.
+        raise Stopped(error) if isinstance(error, StopIteration) else error
+
+    # Trying again.
+
+    def release_inside(self, call: Call, error: BaseException) -> None:
+        if level := call.inside and call.inside.calls:
+            self.release(level, level.release(error))
+
+    def release(self, level: Level, failed: Sequence[str], *, effects_too: bool = False) -> None:
+        if failed:
+            later = [*failed, *level.after(failed)]
+            loose = dict.fromkeys(s for s in later if effects_too or not self._fold.is_effect(s))
+            forget = Forget(TRIED_AGAIN, failures=tuple(failed), loose=tuple(loose))
+            self._attempt.writer.owe(self._attempt.make(forget))

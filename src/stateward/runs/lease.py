@@ -1,0 +1,176 @@
+"""The lease: which attempt may write to a run.
+
+Taking it raises the run's epoch in `main`, then on the run's stream. Every later write has that
+epoch as its precondition, so an older attempt is fenced at its next write, and nobody waits.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from stateward.errors import RunFencedError, StateRefusedError, StatewardError
+from stateward.log import records as kinds
+from stateward.log.records import Record, RunState, RunStatus
+
+if TYPE_CHECKING:
+    from stateward.runs.attempt import Attempt
+
+
+class Lease:
+    def __init__(self, attempt: Attempt) -> None:
+        self.epoch = 0
+        """0 until the lease is held."""
+        self.postponed: object = None
+        """While the takeover waits for the first write: how the run stood when it was read."""
+        self._attempt = attempt
+        self._main, self._stream, self._fold = attempt.main, attempt.stream, attempt.fold
+        self._lock = threading.RLock()
+
+    def take(self, *, upkeep: bool = False, reason: str = "") -> None:
+        """`upkeep` is for work on the run's record, which an ended run allows too."""
+        attempt, fold = self._attempt, self._fold
+
+        def begin() -> list[Record[Any]]:
+            if fold.epoch >= epoch:
+                raise self.fenced()
+            left = [r for r in (*outbox, *attempt.writer.left_behind()) if not fold.has_taken(r)]
+            return [*left, attempt.make(kinds.Attempt(epoch))]
+
+        with self._lock:
+            if self.postponed:
+                self._stream.refresh()
+            attempt.writer.before_takeover()
+            claimed = self._main.append(lambda: [attempt.make(self._claim(upkeep, reason))])
+            assert claimed
+            self.postponed = None
+            epoch = claimed.records[0].payload.epoch
+            with self._main.lock:
+                outbox = self._main.fold.outbox(attempt.name)
+            before = fold.epoch
+            self._stream.append(begin)
+            self.epoch = epoch
+            attempt.writer.clear_up_after(before)
+            if outbox:
+                self.mark(lambda state: state)
+
+    def _claim(self, upkeep: bool, reason: str) -> RunState:
+        attempt = self._attempt
+        row = self._main.fold.run(attempt.name)
+        if row and not upkeep:
+            require_runnable(attempt.name, row.state)
+        if self.postponed and self.postponed != self._standing():
+            raise RunFencedError(
+                f"Another attempt has written to the run {attempt.name!r} since this one read "
+                "it, so this one stops. Run it again once the other has ended."
+            )
+        now = attempt.log.clock.now()
+        state = row.state if row else RunState(self._stream.name, 0, "running", now)
+        state = replace(
+            state,
+            epoch=max(state.epoch, self._fold.epoch) + 1,
+            series=state.series or attempt.series,
+            command=attempt.command or state.command,
+            mirrored=False,
+        )
+        if upkeep:
+            return state
+        return replace(state, status="running", reason=reason, message="", remedy="")
+
+    def postpone(self) -> bool:
+        """A store that cannot arbitrate fences nobody, so there the takeover waits for a write.
+
+        Not so when it has steps to bring in from this machine's disk, or the write is bound to
+        be refused: that should show before a step has run.
+        """
+        attempt = self._attempt
+        if attempt.found and not attempt.writer.fences:
+            attempt.log.prepare(writing=True)
+            if attempt.log.backend.guarantees.writable and not attempt.writer.left_behind():
+                self.postponed = self._standing()
+        return bool(self.postponed)
+
+    def _standing(self) -> object:
+        attempt = self._attempt
+        with self._main.lock:
+            return attempt.row(), len(self._main.fold.outbox(attempt.name)), self._stream.head()
+
+    def join(self) -> bool:
+        """Carries on an attempt that another process of this same job began, if there is one."""
+        attempt, found, last = self._attempt, self._attempt.found, self._fold.attempt
+        if not (found and last and found.state.status == "running"):
+            return False
+        theirs, ours, trusted = last.header.actor, attempt.log.actor, attempt.writer.trusted
+        same_job = (theirs.run, theirs.attempt) == (ours.run, ours.attempt) or not trusted
+        if same_job and found.state.epoch == self._fold.epoch:
+            # Blobs and idempotency keys need the store's id, and may come before any commit.
+            attempt.log.prepare(writing=trusted)
+            self.epoch = self._fold.epoch
+        return bool(self.epoch)
+
+    def hold(self) -> None:
+        """Takes the lease if that was put off, as it is for a run that may only be replayed."""
+        if not self.epoch:
+            with self._lock:
+                if not self.epoch:
+                    self.take()
+
+    def close(
+        self, status: RunStatus, reason: str = "", message: str = "", remedy: str = ""
+    ) -> None:
+        self.hold()
+        self._attempt.writer.flush()
+        self.mark(
+            lambda s: replace(s, status=status, reason=reason, message=message, remedy=remedy)
+        )
+
+    def mark(self, change: Callable[[RunState], RunState]) -> None:
+        """Tells `main` how the run stands."""
+        attempt = self._attempt
+
+        def decide() -> list[Record[Any]]:
+            state = change(self.require_in_main())
+            head = self._stream.head()
+            with self._stream.lock:
+                mirrored, steps = not attempt.unmirrored(), len(self._fold.results)
+            steps = max(steps, state.steps) if state.thinned else steps
+            state = replace(state, head=(head.position, head.hash), steps=steps, mirrored=mirrored)
+            return [attempt.make(state)]
+
+        self._main.append(decide)
+
+    def require_in_stream(self) -> None:
+        if self._fold.epoch != self.epoch:
+            raise self.fenced()
+
+    def require_in_main(self) -> RunState:
+        row = self._main.fold.run(self._attempt.name)
+        if not row or row.state.epoch != self.epoch:
+            raise self.fenced(row.state if row else None)
+        return row.state
+
+    def fenced(self, state: RunState | None = None) -> RunFencedError:
+        name = self._attempt.name
+        if state and state.status == "abandoned":
+            return RunFencedError(f"The run {name!r} was abandoned, so it stops. {state.message}")
+        return RunFencedError(
+            f"A newer attempt has taken over the run {name!r}, so this one stops. "
+            "The newer one carries on from what was saved."
+        )
+
+    def why_fenced(self) -> RunFencedError:
+        """Only `main` knows whether the run was taken over in order to abandon it."""
+        with suppress(StatewardError):
+            self._main.refresh()
+        row = self._attempt.row()
+        return self.fenced(row.state if row else None)
+
+
+def require_runnable(name: str, state: RunState) -> None:
+    if state.thinned or state.status == "abandoned":
+        why = "was abandoned" if state.status == "abandoned" else "has ended, and gc has thinned it"
+        raise StateRefusedError(f"The run {name!r} {why}. It is never run again: use a new id.")

@@ -1,0 +1,101 @@
+"""From what a caller writes to a call: Stateward's own keywords, and the decorators."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any
+
+from stateward._util.clock import seconds
+from stateward.errors import InvalidInputError
+from stateward.runs.calls import Call, is_async, takes_timeout
+from stateward.runs.effects import Effect
+from stateward.runs.retry import Retry
+from stateward.runs.steps import Steps
+from stateward.values import check_name
+
+STEP_OPTIONS = frozenset({"critical", "retries", "backoff", "timeout", "returns"})
+EFFECT_OPTIONS = frozenset({"probe", "idempotent", "timeout", "returns"})
+
+Args = Sequence[Any]
+Named = dict[str, Any]
+
+
+def split(keywords: Named, ours: frozenset[str]) -> tuple[Named, Named]:
+    """The function's keywords, and Stateward's options."""
+    if ours.isdisjoint(keywords):
+        return keywords, {}
+    options = {name: keywords.pop(name) for name in ours.intersection(keywords)}
+    return keywords, options
+
+
+def step(steps: Steps, name: Any, function: Any, args: Args, named: Named, options: Named) -> Any:
+    return steps.carry_out(*planned_step(steps, name, function, args, named, options))
+
+
+def planned_step(
+    steps: Steps, name: Any, function: Any, args: Args, named: Named, options: Named
+) -> tuple[Call, Callable[[], Any]]:
+    """The call has its id from now on, though its work may begin later."""
+    if retry := options.get("retries"):
+        retry = retry if isinstance(retry, Retry) else Retry(retry)
+        if retry.backoff is None:
+            retry = Retry(retry.times, retry.on, options.get("backoff"), retry.max_wait)
+    call = _prepare(steps, name, function, args, named, options)
+    return call, partial(steps.step, call, retry or None, options.get("critical", False))
+
+
+def effect(steps: Steps, name: Any, function: Any, args: Args, named: Named, options: Named) -> Any:
+    call = _prepare(steps, name, function, args, named, options)
+    work = Effect(steps, call, options.get("probe"), options.get("idempotent", False))
+    return steps.carry_out(call, work.run)
+
+
+def _prepare(
+    steps: Steps, name: Any, function: Any, args: Args, named: Named, options: Named
+) -> Call:
+    limit, its_own = None, None
+    if "timeout" in options:
+        declared = "timeout" not in named and takes_timeout(function, args)
+        limit, its_own = _limits(options["timeout"], declared)
+    call = steps.prepare(check_name(name, "step name"), function, args, named)
+    call.timeout, call.returns = limit, options.get("returns")
+    if its_own:
+        call.kwargs = {**named, **its_own}
+    return call
+
+
+def _limits(timeout: Any, declared: bool) -> tuple[float | None, dict[str, Any]]:
+    """Stateward's time limit, and the function's own if it declares one."""
+    try:
+        limit = None if timeout is None else seconds(timeout, "timeout")
+    except InvalidInputError:
+        if isinstance(timeout, str) or not declared:
+            raise
+        return None, {"timeout": timeout}  # Such as an `httpx.Timeout`.
+    if not declared:
+        return limit, {}
+    # The function gets a moment more, so that its own error and clean-up come first.
+    return limit and limit + 1, {"timeout": limit if isinstance(timeout, str) else timeout}
+
+
+def decorator(
+    make: Callable[..., Any], steps: Callable[[str], Steps], name: Any, options: Named
+) -> Any:
+    """For `@step`, `@step("name")` and `@step(retries=2)`."""
+    if unknown := sorted(options.keys() - (EFFECT_OPTIONS if make is effect else STEP_OPTIONS)):
+        raise InvalidInputError(f"{unknown[0]!r} is not an option of a {make.__name__}.")
+
+    def decorate(function: Any, name: Any) -> Any:
+        if not callable(function):
+            raise InvalidInputError(f"Only a function can be a step, not {type(function)}.")
+        name = check_name(name or getattr(function, "__name__", ""), "step name")
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return make(steps(name), name, function, args, kwargs, options)
+
+        if is_async(function) and (mark := getattr(inspect, "markcoroutinefunction", None)):
+            mark(call)
+        return call
+
+    return decorate(name, None) if callable(name) else partial(decorate, name=name)

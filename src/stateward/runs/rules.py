@@ -1,0 +1,474 @@
+"""The rules of replay. This module does no I/O and never waits: it only keeps count.
+
+Code is replayed by running it again, so all that its control flow can depend on must be in the
+log: results, failures, and the order in which they came.
+
+1. A failure is an outcome. A step's exception, a declined effect and a cancellation are recorded,
+   and a replay raises them again. Doubt, a pause and an outage are not outcomes: the next equal
+   call is the same call.                                          `is_outcome`, `Level.failed`
+2. A call is matched by what it is: the step or scope round it, its name, its arguments' digest,
+   and its occurrence among equal calls. Equal calls from branches that run side by side cannot be
+   told apart, and are refused.                                    `Level.claim`
+3. Outcomes come back in their recorded order, so a race has the same winner.
+                                                                   `Level.take_turn`, `ahead_of`
+4. A run that ends failed tries again, and so does a step that is retried. It releases the failure
+   that its error came from, or all of them if it came from no call, but never one that an effect
+   has followed.                                                   `Level.release`
+5. No new effect starts while a recorded one is unreached. A changed argument pauses, and a
+   finished run does no new work.                                  `Level.missing`, `is_changed`
+6. A pause sticks. Every later call raises it again, and so does each step that it passed through.
+                                                                   `Replay.stop`
+
+The rules apply to one *level* at a time: the calls made directly in the run's body, or directly in
+one try of a step. What is inside a step that has an outcome is never reached, and never missed.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from itertools import count
+from typing import Literal
+
+from msgspec import Struct
+
+from stateward.errors import (
+    EncryptionKeyError,
+    RunFencedError,
+    RunPausedError,
+    StateIntegrityError,
+    StateUnavailableError,
+)
+from stateward.log.records import FailedCall
+from stateward.runs.fold import RunFold
+from stateward.runs.recorded import Recorded, number_of
+
+Kind = tuple[str, str]
+"""What equal calls share: their path (the steps and scopes round them, and name) and digest."""
+
+Share = Literal["all", "script", "any"]
+"""Which of the run's calls a process makes: all of them, from the start or a checkpoint; one, as a
+command of a script; or any, as it decides from the run's record by itself."""
+
+EFFECTS, RETURNED = "\0effects", "\0returned"
+"""What can be waited for, beside a path or a turn. No name holds a NUL."""
+
+tick = count(1).__next__
+"""A clock that only says which of two things in this process came first."""
+
+_NOT_OUTCOMES = (
+    EncryptionKeyError,
+    RunFencedError,
+    RunPausedError,
+    StateIntegrityError,
+    StateUnavailableError,
+)
+
+
+def is_outcome(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_outcome, error.exceptions))
+    return isinstance(error, Exception) and not isinstance(error, _NOT_OUTCOMES)
+
+
+class Branch(Struct, eq=False):
+    """A thread, a task, or one piece of work in a pool."""
+
+    born: int
+    parent: "Branch | None" = None
+    is_task: bool = False
+    done: bool = False
+
+    def began(self, other: "Branch") -> bool:
+        # Nothing says which task made a task, so any older one may have.
+        if self.is_task and other.is_task and self.born < other.born:
+            return True
+        return bool(other.parent and (other.parent is self or self.began(other.parent)))
+
+
+class Claim(Struct, eq=False):
+    """One call, and its place in the run."""
+
+    path: str
+    digest: str
+    branch: Branch | None
+    """None if equal calls may stand in for each other."""
+    vague: bool = False
+    """The digest does not say all that the call works on, as with a lambda or an opaque object."""
+    holds: tuple[object, ...] = ()
+    """The objects that the digest leaves out. Another try holds the very same ones."""
+    made: int = 0
+    step: str = ""
+    occurrence: int = 0
+    inner: str = ""
+    """The step under whose id the calls inside go: an earlier try's, if it made any."""
+    maybe_retry: bool = False
+    """It shares `inner` with a failed call, but may as well be a loop's next item."""
+    new: bool = False
+    again: bool = False
+    """It is an earlier call of this attempt, which ended with no outcome."""
+    ordered: bool = True
+    seen: int = 0
+
+
+class Failed(Struct):
+    claim: Claim
+    error: BaseException | None
+    recorded: bool
+    at: int
+
+
+class AmbiguousError(Exception):
+    """The call may be `step` again, or another. `why` is "branches", "retry" or "inner"."""
+
+    def __init__(self, why: str, step: str) -> None:
+        self.why, self.step = why, step
+
+
+class Replay:
+    """One attempt's way through the run."""
+
+    def __init__(self, fold: RunFold, share: Share = "all", *, finished: bool = False) -> None:
+        self.recorded = Recorded(fold)
+        self.share = share
+        self.finished = finished
+        self.has_worked = False
+        """Whether this attempt has done anything but replay."""
+        self.stopped: BaseException | None = None
+        self.lock = threading.RLock()
+        self.body = Level(self, "", None)
+
+    def replays_failure(self, step: str) -> bool:
+        """A script's process cannot tell how the script ended, and so applies rule 4 late."""
+        return self.share == "all" or (self.share == "script" and self.recorded.is_followed(step))
+
+    def stop(self, error: BaseException, level: "Level | None") -> None:
+        self.stopped = self.stopped or error
+        while level:
+            level.stopped = level.stopped or error
+            level = level.parent
+
+
+class Level:
+    def __init__(
+        self, replay: Replay, within: str, parent: "Level | None", maybe_retry: bool = False
+    ) -> None:
+        self.within, self.parent = within, parent
+        self.stopped: BaseException | None = None
+        self.counts: dict[Kind, int] = {}
+        self.numbers: dict[str, int] = {}
+        """For each path, the highest number in an id."""
+        self.touched: set[Kind] = set()
+        """The counts that have changed since the last checkpoint."""
+        self.claims = 0
+        self.running: dict[Claim, None] = {}
+        self.last_out: Branch | None = None
+        """The branch that was given the last ordered outcome, until it makes another call."""
+        self._replay, self._recorded, self._lock = replay, replay.recorded, replay.lock
+        self._maybe_retry = maybe_retry
+        self._latest: dict[Kind, tuple[Branch, int]] = {}
+        self._tries: dict[Kind, Failed] = {}
+        self._failures: list[Failed] = []
+        """Those that no effect has followed."""
+        self._last_failure: Failed | None = None
+        self._ended = 0
+        self._overlapping = 0
+        self._waiters: dict[Hashable, list[Callable[[], object]]] = {}
+        self._expect()
+
+    def _expect(self) -> None:
+        """Notes the recorded calls that lie ahead."""
+        recorded, loose = self._recorded, self._recorded.fold.loose
+        self.unreached: dict[str, OrderedDict[str, None]] = {}
+        self.effects: OrderedDict[str, None] = OrderedDict()
+        """The unreached calls that are effects, or have one inside."""
+        turns = []
+        makes_all = self._replay.share == "all"
+        for step in () if self._maybe_retry else recorded.inside.get(self.within, ()):
+            identity = recorded.identities[step]
+            if self._is_past(step) or not recorded.exists(step):
+                continue
+            if makes_all and any(effect not in loose for effect in recorded.effects_in(step)):
+                self.effects[step] = None
+            if step not in loose:
+                if (path := identity[0] if identity else "") not in self.unreached:
+                    self.unreached[path] = OrderedDict()
+                self.unreached[path][step] = None
+                if makes_all and (turn := recorded.turn(step)):
+                    turns.append((turn, step))
+        self.queue = OrderedDict.fromkeys(step for _, step in sorted(turns))
+
+    def _is_past(self, step: str) -> bool:
+        if identity := self._recorded.identities[step]:
+            return identity[2] <= self.counts.get(identity[:2], 0)
+        return number_of(step) <= self.numbers.get(step.rpartition("#")[0], 0)
+
+    # Rule 2.
+
+    def claim(self, call: Claim) -> None:
+        """Gives the call its id."""
+        kind, recorded = (call.path, call.digest), self._recorded
+        with self._lock:
+            call.made = tick()
+            if call.branch:
+                self._require_in_sequence(kind, call.branch, call.made)
+            earlier = self._tries.get(kind) if self._tries else None
+            if earlier and not earlier.recorded:
+                self._take_back(call, earlier)
+            else:
+                call.occurrence = self.counts[kind] = self.counts.get(kind, 0) + 1
+                call.step, call.new = recorded.id_for((*kind, call.occurrence), self.within)
+                call.inner = call.step
+                if earlier:
+                    self._share(call, earlier)
+            if earlier:
+                del self._tries[kind]
+            if self._maybe_retry and (call.vague or not call.digest) and recorded.exists(call.step):
+                raise AmbiguousError("inner", call.step)
+            self.numbers[call.path] = max(number_of(call.step), self.numbers.get(call.path, 0))
+            self.touched.add(kind)
+            self.claims += 1
+            if self.last_out is call.branch:
+                self.last_out = None
+                self._wake(RETURNED)
+            if not call.new:
+                self._reach(call)
+
+    def _require_in_sequence(self, kind: Kind, branch: Branch, now: int) -> None:
+        other, then = self._latest.get(kind, (branch, 0))
+        if not (other is branch or branch.born > then or (other.done and branch.began(other))):
+            raise AmbiguousError("branches", kind[0])
+        self._latest[kind] = branch, now
+
+    def _take_back(self, call: Claim, earlier: Failed) -> None:
+        """The earlier call ended with no outcome, so this one is that call again."""
+        was = earlier.claim
+        sure = _is_retry(call, earlier)
+        if not sure and (earlier.error or self._recorded.doubts_in(was.inner)):
+            raise AmbiguousError("retry", was.inner)
+        call.step, call.occurrence, call.inner = was.step, was.occurrence, was.inner
+        call.again, call.maybe_retry = True, was.maybe_retry or not sure
+
+    def _share(self, call: Claim, earlier: Failed) -> None:
+        """Another try of a step must not do again what the failed one did inside it."""
+        recorded, inner = self._recorded, earlier.claim.inner
+        if inner in recorded.inside and call.step not in recorded.inside:
+            sure = _is_retry(call, earlier)
+            if sure or any(recorded.effects_in(inner)):
+                call.inner, call.maybe_retry = inner, not sure
+
+    def _reach(self, call: Claim) -> None:
+        level: Level | None = self
+        while level:  # A call that was moved into a new step is still expected further out.
+            for path in (call.path, ""):
+                if (named := level.unreached.get(path)) and call.step in named:
+                    del named[call.step]
+                    if not named:
+                        del level.unreached[path]
+                        level._wake(path)
+            if call.step in level.effects:
+                del level.effects[call.step]
+                if not level.effects:
+                    level._wake(EFFECTS)
+            level = level.parent
+
+    # Rule 3.
+
+    def start(self, call: Claim) -> None:
+        with self._lock:
+            self.running[call] = None
+            self._overlapping += call.ordered
+            call.seen = self._ended
+
+    def take_turn(self, call: Claim) -> int:
+        """A new outcome's place in the order. 0 if it ran alone, and so can have had no race."""
+        with self._lock:
+            raced = self._overlapping > 1 or call.seen != self._ended
+            if call.ordered and (raced or self.queue):
+                self.queue[call.step] = None
+                self.queue.move_to_end(call.step)
+                self._wake_first()
+            return self._recorded.next_turn() if call.ordered and raced else 0
+
+    def ahead_of(self, call: Claim) -> str:
+        """The call whose outcome must come back before this one's can, if there is one."""
+        with self._lock:
+            first = next(iter(self.queue)) if call.step in self.queue else ""
+            return "" if first == call.step else first
+
+    def give_up_order(self) -> None:
+        """The code no longer makes the call whose turn it is."""
+        with self._lock:
+            waiting, self.queue = self.queue, OrderedDict()
+            for step in waiting:
+                self._wake(("turn", step))
+
+    def end(self, call: Claim) -> None:
+        with self._lock:
+            del self.running[call]
+            self._overlapping -= call.ordered
+            self._ended += call.ordered
+            if call.step in self.queue:
+                del self.queue[call.step]
+                self.last_out = call.branch
+                self._wake_first()
+            if self._failures and any(self._recorded.effects_in(call.inner)):
+                self.follow(call)
+
+    # Rules 1 and 4.
+
+    def failed(self, call: Claim, error: BaseException, *, recorded: bool) -> None:
+        with self._lock:
+            failure = self._tries[call.path, call.digest] = Failed(call, error, recorded, tick())
+            if recorded:
+                self._failures.append(failure)
+                self._last_failure = failure
+
+    def follow(self, effect: Claim) -> None:
+        """The code may have chosen this effect because of an earlier failure in its branch."""
+
+        def led_to_it(failure: Failed) -> bool:
+            one, other = failure.claim.branch, effect.branch
+            related = not (one and other) or one is other or other.began(one)
+            return failure.at < effect.made and bool(related or (other and other.born > failure.at))
+
+        with self._lock:
+            self._failures = [failure for failure in self._failures if not led_to_it(failure)]
+
+    def release(self, error: BaseException | None, *, otherwise: str = "all") -> list[str]:
+        """Returns the failed calls that are to run again, since the code ended with `error`.
+
+        If that came from no call, `otherwise` says which: "all", or "last" for those after which
+        the code made no more calls.
+        """
+        fold = self._recorded.fold
+        with self._lock:
+            open_ = [f for f in self._failures if f.claim.step in fold.failures]
+            known = {id(f.error): f for f in (*self._tries.values(), *self._failures)}
+            if culprits := list(_sources(error, known, set())):
+                kinds = {(f.claim.path, f.claim.digest) for f in culprits}
+                since = min(f.at for f in culprits)
+                chosen = [
+                    f
+                    for f in open_
+                    if (f.claim.path, f.claim.digest) in kinds  # With its earlier tries.
+                    or (f.at > since and fold.failures[f.claim.step].payload.cancelled)
+                ]
+            else:
+                last_call = max((made for _, made in self._latest.values()), default=0)
+                chosen = [f for f in open_ if otherwise == "all" or f.at > last_call]
+            # This attempt may have stopped short of an effect that followed in an earlier one.
+            latest = max(map(self._recorded.place, self.effects), default=-1)
+            steps = [f.claim.step for f in chosen if self._recorded.place(f.claim.step) > latest]
+            self._failures = []
+            return steps
+
+    def after(self, steps: Iterable[str]) -> list[str]:
+        """These calls and the later ones, which another outcome may lead the code away from."""
+        place = self._recorded.place
+        first = min(map(place, steps))
+        return [step for step in self._recorded.inside[self.within] if place(step) >= first]
+
+    # Rule 5.
+
+    def is_changed(self, call: Claim) -> bool:
+        """Whether a new call may be a recorded one of its name, with other arguments."""
+        return call.new and call.path in self.unreached and not self._recorded.is_gap(call.step)
+
+    def has_work_ahead(self) -> bool:
+        """Whether an earlier attempt got further than this one has."""
+        return bool(
+            self.unreached or self.effects or (self.parent and self.parent.has_work_ahead())
+        )
+
+    def missing(self, slot: str) -> str:
+        """A recorded call of that path that is unreached. For `EFFECTS`, one that is an effect."""
+        with self._lock:
+            return next(iter(self.effects if slot == EFFECTS else self.unreached.get(slot, ())), "")
+
+    # Checkpoints.
+
+    def mark(self) -> None:
+        """A checkpoint was passed."""
+        self.touched, self._last_failure = set(), None
+
+    def tries(self) -> set[FailedCall]:
+        """The failed calls that another try must know of, also after a restore."""
+        return {
+            (*kind, failure.claim.inner if failure.recorded else failure.claim.step)
+            for kind, failure in self._tries.items()
+            if not failure.recorded or failure.claim.inner in self._recorded.inside
+        }
+
+    def give_back(self) -> list[str]:
+        """The failures to release if the code goes back to its checkpoint, to try again.
+
+        The last one goes even if an effect has followed it, or the code would loop for ever.
+        """
+        if not (last := self._last_failure):
+            return []
+        recent = [f.claim.step for f in self._failures if _kind(f) in self.touched]
+        self._failures = [f for f in self._failures if _kind(f) not in self.touched]
+        return [s for s in recent or [last.claim.step] if s in self._recorded.fold.failures]
+
+    def go_to(
+        self, counts: Mapping[Kind, int], numbers: Mapping[str, int], tries: Iterable[FailedCall]
+    ) -> None:
+        recorded = self._recorded
+        with self._lock:
+            self.counts, self.numbers = dict(counts), dict(numbers)
+            self._tries, self._latest = {}, {}
+            recorded.reserve(numbers)
+            for path, digest, step in tries:
+                identity = recorded.identities.get(step)
+                for kind in [identity[:2]] if identity else {(path, digest), (path, "")}:
+                    occurrence = identity[2] if identity else self.counts.setdefault(kind, 1)
+                    was = Claim(*kind, None, step=step, occurrence=occurrence, inner=step)
+                    self._tries[kind] = Failed(was, None, recorded.has_failed(step), 0)
+            self.mark()
+            self._expect()
+
+    # For those who wait.
+
+    def progress(self) -> tuple[int, int]:
+        return self.claims, self._ended
+
+    def notify(self, slot: Hashable, wake: Callable[[], object], ready: Callable[[], bool]) -> bool:
+        """Returns `ready()`. If that is false, calls `wake` when `slot` next changes."""
+        with self._lock:
+            if not (answer := ready()):
+                self._waiters.setdefault(slot, []).append(wake)
+            return answer
+
+    def _wake_first(self) -> None:
+        if self.queue:
+            self._wake(("turn", next(iter(self.queue))))
+
+    def _wake(self, slot: Hashable) -> None:
+        for wake in self._waiters.pop(slot, ()):
+            wake()
+
+
+def _kind(failure: Failed) -> Kind:
+    return failure.claim.path, failure.claim.digest
+
+
+def _is_retry(call: Claim, earlier: Failed) -> bool:
+    """True only when that is certain."""
+    if earlier.error is None:  # It was before the checkpoint, and its objects are gone.
+        return not call.vague
+    return list(map(id, call.holds)) == list(map(id, earlier.claim.holds))
+
+
+def _sources(
+    error: BaseException | None, known: Mapping[int, Failed], seen: set[int]
+) -> Iterator[Failed]:
+    """The failures that an error is, or holds, or was raised while handling."""
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    if id(error) in known:
+        yield known[id(error)]
+        return
+    parts = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    for part in (*parts, error.__cause__ or error.__context__):
+        yield from _sources(part, known, seen)

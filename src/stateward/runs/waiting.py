@@ -1,0 +1,100 @@
+"""A call that is ahead of the record waits here for the run's other branches.
+
+Nothing says whether another branch will ever come to a recorded call. So the wait ends when the
+run has been still for as long as it first took to get there. With no other branch, there is none.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from stateward.log.records import Record
+from stateward.runs.branches import other_tasks, other_threads, running_loop
+from stateward.runs.calls import Call
+from stateward.runs.fold import RunFold
+from stateward.runs.rules import RETURNED, Level
+
+LEAST_PATIENCE = 3.0
+_MOST_PATIENCE = 60.0
+_THREAD_LEAD = 0.01
+_TASK_LEAD = 6
+
+
+def time_to(fold: RunFold, record: Record[Any] | None) -> float:
+    """How far into its attempt the record's call had ended."""
+    if not record:
+        return 0
+    payload = record.payload
+    time = payload.started + payload.seconds if hasattr(payload, "seconds") else record.header.time
+    return float(time - max((t for t in fold.beginnings if t <= time), default=time))
+
+
+class Waiting:
+    def __init__(self, fold: RunFold, record_of: Callable[[str], Record[Any] | None]) -> None:
+        self._fold, self._record_of = fold, record_of
+        self._blocked: dict[Call, None] = {}
+
+    async def for_turn(self, call: Call) -> None:
+        level = call.level
+        if not call.ordered or (running_loop() and not call.awaited):
+            return  # A plain function on an event loop would hold up the very tasks it waits for.
+
+        def first_is_at_work() -> bool:
+            first = level.ahead_of(call)
+            # A thread may itself be what keeps that call's event loop from running.
+            return any(
+                other.step == first and isinstance(other, Call) and call.awaited >= other.awaited
+                for other in list(level.running)
+            )
+
+        ahead = partial(level.ahead_of, call)
+        if not await self._until(call, level, ("turn", call.step), ahead, first_is_at_work):
+            if self._has_company(call):
+                level.give_up_order()
+            return
+        # The code that was given the last outcome gets to act on it first.
+        if call.awaited and level.last_out:
+            import asyncio
+
+            for _ in range(_TASK_LEAD):
+                await asyncio.sleep(0)
+        elif call.replayed and level.last_out not in (None, call.branch):
+            returned = partial(level.notify, RETURNED, ready=lambda: not level.last_out)
+            await call.wait(returned, _THREAD_LEAD)
+
+    async def to_reach(self, call: Call, level: Level, slot: str) -> bool:
+        """Whether other branches came to all that `level.missing(slot)` would name."""
+
+        def another_is_at_work() -> bool:
+            held = {outer for blocked in list(self._blocked) for outer in blocked.and_outer()}
+            return any(other not in held for other in list(level.running))
+
+        return await self._until(call, level, slot, lambda: level.missing(slot), another_is_at_work)
+
+    async def _until(
+        self,
+        call: Call,
+        level: Level,
+        slot: Hashable,
+        missing: Callable[[], str],
+        busy: Callable[[], bool],
+    ) -> bool:
+        if not missing() or not self._has_company(call):
+            return not missing()
+        watch = partial(level.notify, slot, ready=lambda: not missing())
+        blocks_loop = running_loop() and not call.awaited
+        self._blocked[call] = None
+        try:
+            while step := missing():
+                took, before = time_to(self._fold, self._record_of(step)), level.progress()
+                woken = await call.wait(watch, LEAST_PATIENCE + min(took, _MOST_PATIENCE))
+                if not woken and level.progress() == before and (blocks_loop or not busy()):
+                    return not missing()
+            return True
+        finally:
+            del self._blocked[call]
+
+    def _has_company(self, call: Call) -> bool:
+        if call.awaited and (len(call.level.running) > 1 or other_tasks()):
+            return True
+        return other_threads()
