@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import pytest
+from support.cli import cli
 
 import stateward
 from stateward import EffectNotDoneError, InvalidInputError, RunPausedError
@@ -113,7 +114,8 @@ def test_a_replay_does_not_perform_what_the_run_found_another_way_round(state, n
     pay()
     bank.declined.clear()
     assert (pay(), bank.charged) == ("C", ["C"])
-    state._engine.runs.resolve("r", "x#1", done=False)
+    cli("resolve", "r", "--step", "x#1", "--not-done")
+    cli("resolve", "r", "--reopen")
     assert pay() == "A"
 
 
@@ -129,7 +131,7 @@ def test_a_declined_effect_can_be_tried_again_after_others(state):
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
-def test_a_run_that_ended_with_a_decline_tries_again_whatever_it_did_last(state, wrapped):
+def test_a_decline_that_an_effect_has_followed_stays_until_a_person_says(state, wrapped):
     def pay():
         with state.run("r") as run:
             try:
@@ -141,9 +143,11 @@ def test_a_run_that_ended_with_a_decline_tries_again_whatever_it_did_last(state,
                 raise
 
     bank = Bank(declined="A")
-    with pytest.raises(RuntimeError if wrapped else EffectNotDoneError):
-        pay()
-    bank.declined.clear()
+    for _ in range(2):
+        with pytest.raises(RuntimeError if wrapped else EffectNotDoneError, match="--not-done"):
+            pay()
+        bank.declined.clear()
+    cli("resolve", "r", "--step", "charge#1", "--correct", "--not-done")
     pay()
     assert bank.charged == ["sorry", "A"]
 

@@ -8,6 +8,7 @@ from support.faulty import Faulty
 
 import stateward
 from stateward import ApprovalNeededError, EffectNotDoneError, RunPausedError
+from stateward.runs import holders
 
 
 @contextmanager
@@ -91,10 +92,11 @@ def test_an_idempotent_effect_is_retried_with_the_same_key_and_others_get_their_
     assert bank.keys[0] == bank.keys[1] and len(set(bank.keys)) == 3
 
 
-def test_not_done_does_not_count_while_the_holder_may_still_act():
+def test_not_done_does_not_count_while_the_holder_may_still_act(monkeypatch):
     bank, clock = Bank(), FakeClock()
 
     def stalled(amount, idempotency_key):
+        monkeypatch.setattr(holders, "machine", lambda: "another")
         with pytest.raises(RunPausedError, match="may be at work"), attempt(clock=clock) as second:
             second.effect("charge", bank.charge, 5, probe=bank.find)
         assert bank.keys == []
@@ -110,7 +112,7 @@ def test_not_done_does_not_count_while_the_holder_may_still_act():
 
 def test_a_loop_that_catches_the_error_does_not_repeat_it_and_cannot_finish():
     bank, errors = Bank("lost"), []
-    with pytest.raises(RunPausedError, match="came to its end"), attempt() as run:
+    with pytest.raises(RunPausedError, match="in doubt"), attempt() as run:
         for _ in range(3):
             try:
                 run.effect("charge", bank.charge, 5)
@@ -215,6 +217,7 @@ def test_an_approval_covers_its_exact_action_until_it_expires():
     assert ask("v2", clock)
     clock.sleep(10**6)
     assert ask("v2", clock)
+    cli("resolve", "r", "--reopen")
     with pytest.raises(ApprovalNeededError):
         ask("v3", clock)
 
@@ -227,5 +230,8 @@ def test_a_secret_in_an_error_is_not_stored(monkeypatch):
 
     with pytest.raises(OSError), attempt() as run:
         run.effect("charge", charge)
-    assert cli_json("runs")[0]["message"] == "OSError: 401 for *** at https://***@bank.example/"
+    assert (
+        cli_json("runs")[0]["message"]
+        == "'charge#1' failed with OSError: 401 for *** at https://***@bank.example/"
+    )
     assert b"s3cr3t" not in Path(".stateward/state.db").read_bytes()

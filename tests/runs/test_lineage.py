@@ -53,6 +53,7 @@ def test_an_agents_writes_derive_from_all_that_its_run_was_given(memory):
     with attempt(lineage="run") as run:
         run.step("recall", lambda: read(run))
         run.checkpoint()
+    cli("resolve", "r", "--reopen")
     with attempt(lineage="run") as run:
         run.restore()
         run.step("remember", lambda: run.memory.put("note", "ok", source="model").key)
@@ -90,6 +91,7 @@ def test_replay_pauses_at_a_fallen_fact_alerts_and_can_be_redone(memory, monkeyp
     with attempt() as run:
         run.step("read", lambda: read(run))
         run.checkpoint("ok")
+    cli("resolve", "r", "--reopen")
     memory.put("risk", "bad", source="better check")
     with pytest.raises(ZeroDivisionError), attempt() as run:
         assert run.step("read", lambda: read(run)) == "ok"
@@ -134,6 +136,7 @@ def test_a_runs_own_edit_does_not_count_against_it_but_anothers_does(memory):
             run.step("edit", Path("notes").write_text, "mine")
             for number in range(effects):
                 run.effect(f"push {number}", lambda idempotency_key: 1)
+        cli("resolve", "r", "--reopen")
 
     Path("notes").write_text("original")
     memory.put("summary", 1, source="file:notes")

@@ -68,6 +68,7 @@ def test_an_effect_that_is_tried_again_after_a_checkpoint_is_not_repeated(collec
             work(run)
             assert len(charges) == 1
             run.checkpoint("paid")
+        cli("resolve", "r", "--reopen")
         with state.run("r") as run:
             run.restore()
             run.effect("charge", charge)

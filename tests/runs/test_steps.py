@@ -239,6 +239,8 @@ def test_a_retry_by_the_callers_own_loop_replays_the_same():
             run.step("get", lambda: next(outcomes).lower())
         assert [run.step("get", lambda: next(outcomes)) for _ in range(2)] == ["first", "second"]
     with attempt() as run:
+        with pytest.raises(AttributeError, match="lower"):
+            run.step("get", never)
         assert [run.step("get", never) for _ in range(2)] == ["first", "second"]
 
 
@@ -291,13 +293,12 @@ def test_async_code_has_the_same_features():
                     await run.step("slow", asyncio.sleep, 60, timeout=0.01)
                 with pytest.raises(TimeoutError):
                     await asyncio.wait_for(run.step("cancelled", asyncio.sleep, 60), 0.01)
-                with pytest.raises(InvalidInputError, match="coroutine"):
-                    run.step("hidden", lambda: fetch(0))
+                assert await run.step("hidden", lambda: fetch(50)) == 50
 
     run = None
     asyncio.run(main())
     asyncio.run(main())
-    assert (len(calls), cli_json("state", "history", "k7")[0]["run"]) == (51, "r")
+    assert (len(calls), cli_json("state", "history", "k7")[0]["run"]) == (52, "r")
 
 
 @dataclasses.dataclass

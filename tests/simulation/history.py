@@ -23,7 +23,7 @@ from stateward.log.compaction import compact
 from stateward.log.journal import Journal
 from stateward.memory import database
 from stateward.memory.index import Index
-from stateward.runs import attempt, effects, holders
+from stateward.runs import holders, writer, writers
 
 _FAST_DISK = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
@@ -223,10 +223,10 @@ class World(Scheduler):
             for owner, name, stand_in in [
                 (os, "urandom", random.Random(self.seed).randbytes),
                 (os, "fsync", lambda _: None),
-                (effects, "os", SimpleNamespace(getpid=lambda: self.current.pid)),
+                (holders, "this_process", lambda: (self.current.pid, 0)),
                 (holders, "_running", running),
-                (attempt.threading, "Timer", lambda *_: idle),
-                (attempt, "cache_folder", lambda _: str(self.folder)),
+                (writers.threading, "Timer", lambda *_: idle),
+                (writer, "cache_folder", lambda _: str(self.folder)),
                 (Journal, "_write", mortal_write),
                 (database, "_open", open_index),
             ]:

@@ -300,7 +300,7 @@ class Job:
                 if step.startswith("blind") and not holder.alive and not older:
                     label = world.label(name, step)
                     done = bool(self.model.performed[label])
-                    runs.resolve(name, step, done=done, result=label)
+                    runs.settle(name).answer(step, done=done, result=label)
                     world.counts["resolved"] += 1
             if attempt.found.state.reason == "fact_fallen" and not attempt.found.state.thinned:
                 self.model.redone.add(name)

@@ -9,22 +9,15 @@ from simulation.store import Store
 from stateward.log.backend import Backend
 from stateward.log.records import Intent
 from stateward.memory import lineage
-from stateward.runs.attempt import Attempt
 from stateward.runs.effects import Effect
+from stateward.runs.lease import Lease
 
 
 def no_fencing(plant):
     """An attempt writes without looking at the epoch."""
 
-    def commit(self, decide):
-        self.hold()
-        self.stream.append(
-            lambda: [r for r in (*self._pending, *decide()) if not self.fold.committed(r)]
-        )
-        self._pending = []
-
-    plant(Attempt, "commit", commit)
-    plant(Attempt, "_require_current_in_main", lambda self: self.main.fold.run(self.name).state)
+    plant(Lease, "require_in_stream", lambda self: None)
+    plant(Lease, "require_in_main", lambda self: self._attempt.row().state)
 
 
 def no_read_back(plant):
@@ -33,11 +26,12 @@ def no_read_back(plant):
 
 
 def intent_after_effect(plant):
-    def perform(self, earlier, key, kwargs):
-        call, attempt, started = self._call, self._attempt, self._log.clock.now()
-        frame, value = self._steps.invoke(call, kwargs)
-        attempt.commit(lambda: [attempt.make(Intent(call.digest, key, started, "", 1), call.step)])
-        return self._save(frame, self._steps.result(call, frame, value, started))
+    async def perform(self, earlier, kwargs):
+        call, attempt, now = self._call, self._attempt, self._log.clock.now()
+        value = await self._steps.invoke(call, kwargs)
+        intent = Intent(call.digest, kwargs["idempotency_key"], now, "", 1)
+        attempt.writer.store(attempt.make(intent, call.step))
+        return self._save(self._result(value), None)
 
     plant(Effect, "_perform", perform)
 

@@ -197,7 +197,7 @@ def test_a_command_that_was_cut_short_is_in_doubt_until_a_person_says():
     with world.open("octo/t0") as state:
         (row,) = engine_of(state).runs.rows()
         assert f"stateward resolve {row.name}" in paused.reason
-        engine_of(state).runs.resolve(row.name, done=True)
+        engine_of(state).runs.settle(row.name).answer(done=True)
     world.command(lambda hub: hub.resume("x"))
     world.drain()
     assert (world.status("x").status, deeds(world)) == ("applied", ["do t0"])

@@ -84,6 +84,11 @@ class Advice:
             f"Find out whether it happened, and say so with one of:\n  {done}\n  {undone}",
         )
 
+    def try_again(self, step: str) -> str:
+        """For a recorded failure. The run may then take both paths, so only a person can ask."""
+        again = self.command("resolve", "--step", step, "--correct", "--not-done")
+        return f"To have it tried again all the same:\n  {again}"
+
     def give_result(self, step: str) -> str:
         done = self.command("resolve", "--step", step, "--correct", "--done", "--result", "JSON")
         return f"It was done. Give it a result:\n  {done}"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from stateward.errors import InvalidInputError, RunPausedError, StatewardError
 from stateward.log.records import Failure, Result
 from stateward.runs.calls import Call
+from stateward.runs.lease import require_runnable
 from stateward.runs.rules import EFFECTS, AmbiguousError, Level
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ def changed(steps: Steps, new: Call, level: Level, slot: str) -> RunPausedError:
         )
         anew = f"If {call.path!r} is other work, and is to be done as well"
         ways.append((anew, ["--step", old, "--skip"]))
+        if path != call.path and digest != call.digest:  # It looks like another path altogether.
+            ways.insert(0, ("To give the run up, with what it has done", ["--abandon"]))
     how = "\n".join(f"{when}:\n  {advice.command('resolve', *words)}" for when, words in ways)
     return advice.pause("changed", what, f"Put the code or its input back, or choose.\n{how}")
 
@@ -68,6 +71,10 @@ def _likeliest_pair(steps: Steps, new: Call, level: Level, slot: str) -> tuple[s
 
 
 def in_finished_run(steps: Steps, call: Call) -> RunPausedError:
+    attempt = steps.attempt
+    attempt.main.refresh()
+    if row := attempt.row():  # `gc` may have thinned it just as it was read.
+        require_runnable(attempt.name, row.state)
     if call.level.is_changed(call):
         return changed(steps, call, call.level, call.path)
     return steps.advice.finished(call.path)

@@ -92,7 +92,7 @@ def _after_failure(steps: Steps, error: BaseException) -> str:
         return advice.resume()
     stays = (
         f"An effect has followed the failure of {step!r}, so the next attempt fails in the same "
-        f"way. To have it tried again all the same:\n  {advice.command('resolve', '--redo', step)}"
+        f"way. {advice.try_again(step)}"
     )
     error.add_note(stays)
     return advice.resume(stays)

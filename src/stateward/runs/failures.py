@@ -132,8 +132,9 @@ class Failures:
         else:
             error = load_error(failure.error)
         if failure.effect:
-            anew = steps.advice.command("resolve", "--step", call.step, "--correct", "--not-done")
-            note = f"{call.step!r} failed before, and is not tried again. To try it:\n  {anew}"
+            note = (
+                f"{call.step!r} failed before, as it does now. {steps.advice.try_again(call.step)}"
+            )
             telemetry.logger("runs").warning("%s", note)  # The code may be about to catch it.
         raise Stopped(error) if isinstance(error, StopIteration) else error
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from stateward._util.clock import Duration, seconds
+from stateward._util.clock import Duration, jitter, seconds
 from stateward.errors import InvalidInputError, StatewardError, StepTimeoutError
-from stateward.log.backend import jitter
 from stateward.runs.rules import is_outcome
 
 Errors = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any], bool]

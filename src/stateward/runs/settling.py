@@ -59,11 +59,12 @@ class Settling:
         return self._commit(decide)
 
     def correct(self, step: str, *, done: bool, result: Any = None) -> str:
-        """Replaces what is recorded of an effect: a mistaken answer, a decline or its result."""
+        """Replaces a mistaken answer, an effect's result, or a failure that would be replayed."""
         value = dumps(result)
 
         def decide() -> list[Record[Any]]:
-            target = self._effect(step)
+            failed = not done and step in self._fold.failures
+            target = step if failed else self._effect(step)
             if target in self._fold.intents:
                 raise StateConflictError(f"{target!r} is in doubt. Answer without --correct.")
             record = Recorded(self._fold).record(target)
@@ -176,7 +177,8 @@ class Settling:
         if not known:
             return [forget]
         # A receiver would answer the old key with the old outcome.
-        return [forget, attempt.make(replace(known.payload, key=os.urandom(16).hex()), step)]
+        key = known.payload.key and os.urandom(16).hex()
+        return [forget, attempt.make(replace(known.payload, key=key), step)]
 
     def _commit(self, decide: Callable[[], Sequence[Record[Any]]]) -> str:
         commit = self._attempt.stream.append(decide)

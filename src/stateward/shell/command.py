@@ -93,7 +93,7 @@ class CommandStep:
 
     def _recorded(self, identity: str) -> Record[Any] | None:
         fold, digest = self._attempt.fold, fingerprint([(identity,), {}])
-        for table in (fold.results, fold.intents):
+        for table in (fold.results, fold.intents, fold.failures, fold.calls):
             for step, record in table.items():
                 if (step.rpartition("#")[0], record.payload.arguments) == (
                     self._command.name,

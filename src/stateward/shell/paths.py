@@ -68,7 +68,7 @@ class Paths:
             files = self._snapshots.save(self.names)
             if files != self._progress:
                 event = Event("progress", dumps({"command": identity, "files": files}))
-                attempt.writer.record(attempt.make(event, step), critical=True)
+                attempt.writer.store(attempt.make(event, step))
                 self._progress = files
         except StateConflictError:
             raise

@@ -17,7 +17,6 @@ as the cause and no credential in the message:
 """
 
 from collections.abc import Callable, Iterator, Sequence
-
 from contextlib import AbstractContextManager
 from typing import Protocol
 
