@@ -91,7 +91,6 @@ def test_a_call_that_failed_may_fail_again(name):
     assert_finished(name)
 
 
-@pytest.mark.xfail(strict=True, reason="A replay does not notice the effect that it left out.")
 def test_a_refunded_order_is_not_shipped_when_its_failed_step_would_now_succeed():
     stored = Stored("fallback")
     result = CliRunner().invoke(root, commands.python("fallback"), catch_exceptions=False)

@@ -23,7 +23,7 @@ from stateward.log.compaction import compact
 from stateward.log.journal import Journal
 from stateward.memory import database
 from stateward.memory.index import Index
-from stateward.runs import holders, writer, writers
+from stateward.runs import effects, holders, writer, writers
 
 _FAST_DISK = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 

@@ -8,7 +8,7 @@ from hashlib import sha256
 from typing import TypeVar
 
 from stateward._util.clock import Clock
-from stateward._util.clock import jitter as jitter
+from stateward._util.clock import jitter
 from stateward.errors import (
     StateConflictError,
     StateConsistencyError,

@@ -155,7 +155,7 @@ class Checkpoints:
             if newest.number and not stays:
                 counts = position.counts
                 if counts is None:
-                    counts = steps.replay.recorded.counts_up_to(position.counters)
+                    counts = steps.replay.recorded.counts_up_to(position.counters, position.failed)
                 body.go_to(counts, position.counters, position.failed)
                 self._is_here = True
             self._number, self._unsure = newest.number, False

@@ -7,7 +7,7 @@ occurrence among equal calls.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from hashlib import sha256
 from itertools import count
 from typing import Any
@@ -55,10 +55,14 @@ class Recorded:
         number = self._tried.get(path, 0) + 1
         while self.identities.get(step := f"{path}#{number}"):
             number += 1
-        if new := step not in self.identities:
-            self.inside.setdefault(within, []).append(step)
-        self._tried[path], self._ids[identity], self.identities[step] = number, step, identity
+        new, self._tried[path] = step not in self.identities, number
+        self.add(step, identity, within)
         return step, new
+
+    def add(self, step: str, identity: Identity, within: str) -> None:
+        if step not in self.identities:
+            self.inside.setdefault(within, []).append(step)
+        self._ids[identity], self.identities[step] = step, identity
 
     def reserve(self, numbers: Mapping[str, int]) -> None:
         """No new call gets a number that a checkpoint has passed."""
@@ -69,14 +73,38 @@ class Recorded:
         """Whether an earlier attempt had a call under this id, and recorded only later ones."""
         return number_of(step) < self._highest.get(step.rpartition("#")[0], 0)
 
-    def counts_up_to(self, numbers: Mapping[str, int]) -> dict[tuple[str, str], int]:
+    def counts_up_to(
+        self, numbers: Mapping[str, int], failed: Collection[kinds.FailedCall]
+    ) -> dict[tuple[str, str], int]:
         """For a checkpoint of format 1, which counted each name's calls all together."""
         counts = {(path, ""): number for path, number in numbers.items()}
         past = [i for s, i in self.identities.items() if i and number_of(s) <= numbers.get(i[0], 0)]
         counts.update(((path, ""), 0) for path, digest, _ in past if digest)
         for path, digest, occurrence in past:
             counts[path, digest] = max(occurrence, counts.get((path, digest), 0))
+        # It knew a lambda's retry by its closure, and gave it its old id. Here it is a later call.
+        retried: dict[str, list[str]] = {}
+        for path, digest, step in failed:
+            identity = self.identities.get(step)
+            if digest and identity and not identity[1] and step in self.fold.results:
+                retried.setdefault(path, []).append(step)
+        for path, steps in retried.items():
+            self._count_after(path, counts.get((path, ""), 0), steps)
         return counts
+
+    def _count_after(self, path: str, start: int, retried: list[str]) -> None:
+        later = {s: i[2] for s, i in self.identities.items() if i and i[:2] == (path, "")}
+        later = {step: n for step, n in later.items() if n > start or step in retried}
+        self._ids = {identity: s for identity, s in self._ids.items() if s not in later}
+        occurrence, shift = start, 0
+        for step in sorted(later, key=self.place):
+            record = self.record(step)
+            if step in retried:
+                occurrence, shift = occurrence + 1, shift + 1
+            else:
+                occurrence = (record and record.payload.occurrence) or later[step] + shift
+            self.identities[step] = identity = (path, "", occurrence)
+            self._ids[identity] = step
 
     def record(self, step: str) -> Record[Any] | None:
         """The one that says most of how the call stands."""

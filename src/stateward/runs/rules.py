@@ -142,6 +142,8 @@ class Replay:
         return self.share == "all" or (self.share == "script" and self.recorded.is_followed(step))
 
     def stop(self, error: BaseException, level: "Level | None") -> None:
+        if self.share == "any":
+            return  # Such a caller is Stateward's own, and handles a pause itself.
         self.stopped = self.stopped or error
         while level:
             level.stopped = level.stopped or error
@@ -170,6 +172,8 @@ class Level:
         self._failures: list[Failed] = []
         """Those that no effect has followed."""
         self._last_failure: Failed | None = None
+        self._unfinished: set[str] = set()
+        """Calls from before the checkpoint that the code may come back to, unrecognised."""
         self._ended = 0
         self._overlapping = 0
         self._waiters: dict[Hashable, list[Callable[[], object]]] = {}
@@ -198,6 +202,8 @@ class Level:
         self.queue = OrderedDict.fromkeys(step for _, step in sorted(turns))
 
     def _is_past(self, step: str) -> bool:
+        if step in self._unfinished:
+            return False
         if identity := self._recorded.identities[step]:
             return identity[2] <= self.counts.get(identity[:2], 0)
         return number_of(step) <= self.numbers.get(step.rpartition("#")[0], 0)
@@ -246,6 +252,8 @@ class Level:
         if not sure and (earlier.error or self._recorded.doubts_in(was.inner)):
             raise AmbiguousError("retry", was.inner)
         call.step, call.occurrence, call.inner = was.step, was.occurrence, was.inner
+        if not self._recorded.identities.get(was.step):
+            self._recorded.add(was.step, (call.path, call.digest, was.occurrence), self.within)
         call.again, call.maybe_retry = True, was.maybe_retry or not sure
 
     def _share(self, call: Claim, earlier: Failed) -> None:
@@ -418,12 +426,15 @@ class Level:
             self.counts, self.numbers = dict(counts), dict(numbers)
             self._tries, self._latest = {}, {}
             recorded.reserve(numbers)
+            self._unfinished = set()
             for path, digest, step in tries:
                 identity = recorded.identities.get(step)
-                for kind in [identity[:2]] if identity else {(path, digest), (path, "")}:
-                    occurrence = identity[2] if identity else self.counts.setdefault(kind, 1)
-                    was = Claim(*kind, None, step=step, occurrence=occurrence, inner=step)
-                    self._tries[kind] = Failed(was, None, recorded.has_failed(step), 0)
+                if not identity or identity[1] != digest:
+                    self._unfinished.add(step)
+                if not identity or identity[1] == digest:
+                    occurrence = identity[2] if identity else self.counts.setdefault((path, digest), 1)
+                    was = Claim(path, digest, None, step=step, occurrence=occurrence, inner=step)
+                    self._tries[path, digest] = Failed(was, None, recorded.has_failed(step), 0)
             self.mark()
             self._expect()
 
