@@ -89,7 +89,9 @@ def test_events_of_any_shape():
     shapes = (None, [], {"key": 5}, {"key": "\0", "generation": 10**30}, {"transaction": "t"})
     with attempt() as run:
         mine = run._steps.attempt
-        mine.writer.commit(lambda: [mine.make(Event(n, dumps(data))) for n in names for data in shapes])
+        mine.writer.commit(
+            lambda: [mine.make(Event(n, dumps(data))) for n in names for data in shapes]
+        )
     kinds = [entry["kind"] for entry in report("--values")["timeline"]]
     assert kinds == ["attempt", *["event"] * len(names) * len(shapes), "status"]
 

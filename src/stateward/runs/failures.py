@@ -132,9 +132,7 @@ class Failures:
         else:
             error = load_error(failure.error)
         if failure.effect:
-            note = (
-                f"{call.step!r} fails as before. {steps.advice.try_again(call.step)}"
-            )
+            note = f"{call.step!r} fails as before. {steps.advice.try_again(call.step)}"
             telemetry.logger("runs").warning("%s", note)  # The code may be about to catch it.
         raise Stopped(error) if isinstance(error, StopIteration) else error
 

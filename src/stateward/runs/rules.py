@@ -432,7 +432,9 @@ class Level:
                 if not identity or identity[1] != digest:
                     self._unfinished.add(step)
                 if not identity or identity[1] == digest:
-                    occurrence = identity[2] if identity else self.counts.setdefault((path, digest), 1)
+                    occurrence = (
+                        identity[2] if identity else self.counts.setdefault((path, digest), 1)
+                    )
                     was = Claim(path, digest, None, step=step, occurrence=occurrence, inner=step)
                     self._tries[path, digest] = Failed(was, None, recorded.has_failed(step), 0)
             self.mark()
