@@ -29,7 +29,7 @@ def library():
             yield from (f"{name}({parameter})" for parameter in parameters(thing))
         elif issubclass(thing, Exception):
             for base in thing.__mro__[1:]:
-                yield f"{name} is a {base.__name__}, exit {thing.exit_status}"
+                yield f"{name} is a {base.__name__}, exit {getattr(thing, 'exit_status', 1)}"
         elif hasattr(thing, "__struct_fields__"):
             yield from (f"{name}({parameter})" for parameter in parameters(thing))
         else:

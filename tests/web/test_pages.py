@@ -7,6 +7,7 @@ import shlex
 import sqlite3
 import subprocess
 from contextlib import closing, suppress
+from unittest.mock import ANY
 
 import pytest
 from support.cli import cli, cli_json
@@ -40,7 +41,9 @@ def test_an_empty_store_says_what_would_appear():
 def test_a_failed_run_shows_where_it_stopped_and_what_to_type(visitor):
     page = visitor.get("/run", id="order-1042")
     assert "the payment gateway did not answer" in page
-    assert "stateward resolve order-1042 --step 'charge#1' --not-done" in page
+    assert re.search(
+        r"stateward resolve order-1042 --step 'charge#1' --try \w+ --not-done", str(page)
+    )
     assert "Attempt 2: 2 steps, and 3 reused" in page
     assert "read generation 2, from risk_check_9" in page
     assert "18400" not in page
@@ -71,7 +74,7 @@ def test_a_line_break_in_a_name_starts_no_command_to_copy():
     with visiting() as visitor:
         commands = re.findall("<code>(.*?)</code>", visitor.get("/run", id="odd").html, re.DOTALL)
     assert [shlex.split(html.unescape(command)) for command in commands] == [
-        ["stateward", "resolve", "odd", "--step", "it's\n  echo name\n#1", answer]
+        ["stateward", "resolve", "odd", "--step", "it's\n  echo name\n#1", "--try", ANY, answer]
         for answer in ("--done", "--not-done")
     ]
 
@@ -234,7 +237,7 @@ def test_an_effect_that_did_not_happen_is_performed_and_a_stale_page_cannot_undo
     visitor.post(action, answer="no")
     with stateward.open() as state:
         assert order(state, charge=lambda idempotency_key: "first") == "first"
-        assert "no longer in doubt" in visitor.post(action, 409, answer="no")
+        assert "is not in doubt: it was done" in visitor.post(action, 409, answer="no")
         assert order(state, charge=lambda idempotency_key: "second") == "first"
 
 

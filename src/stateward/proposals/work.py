@@ -91,7 +91,7 @@ class Fitting:
             self._position = materialise(self.fold, checkpoint.number - 1)
         try:
             self._position.advance(checkpoint, msgspec.json.decode(checkpoint.delta))
-        except (StateIntegrityError, msgspec.DecodeError, RecursionError) as error:
+        except (StateIntegrityError, ValueError, msgspec.DecodeError, RecursionError) as error:
             raise InvalidInputError(f"Checkpoint {checkpoint.number} is malformed.") from error
         return True
 
