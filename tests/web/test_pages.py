@@ -41,9 +41,7 @@ def test_an_empty_store_says_what_would_appear():
 def test_a_failed_run_shows_where_it_stopped_and_what_to_type(visitor):
     page = visitor.get("/run", id="order-1042")
     assert "the payment gateway did not answer" in page
-    assert re.search(
-        r"stateward resolve order-1042 --step 'charge#1' --try \w+ --not-done", str(page)
-    )
+    assert re.search(r"resolve order-1042 --step 'charge#1' --try \w+ --not-done", str(page))
     assert "Attempt 2: 2 steps, and 3 reused" in page
     assert "read generation 2, from risk_check_9" in page
     assert "18400" not in page

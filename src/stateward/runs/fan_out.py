@@ -12,7 +12,7 @@ from typing import Any
 
 from stateward.errors import InvalidInputError, MapError
 from stateward.runs.calls import Call, is_async, unwrapped
-from stateward.runs.options import Named, planned_step
+from stateward.runs.options import Named, StepOptions, planned_step
 from stateward.runs.rules import is_outcome
 from stateward.runs.steps import Steps
 
@@ -36,7 +36,7 @@ class FanOut:
         self._errors: dict[int, BaseException] = {}
         self._stop: BaseException | None = None
 
-    def run(self, function: Any, items: Iterable[Any], named: Named, options: Named) -> Any:
+    def run(self, function: Any, items: Iterable[Any], named: Named, options: StepOptions) -> Any:
         for item in items:
             call, work = planned_step(self._steps, self._name, function, (item,), named, options)
             call.ordered, call.reports = False, []

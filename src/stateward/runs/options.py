@@ -5,7 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any
 
-from stateward._util.clock import seconds
+import msgspec
+from msgspec import Struct
+
+from stateward._util.clock import Duration, seconds
 from stateward.errors import InvalidInputError
 from stateward.runs.calls import Call, is_async, takes_timeout
 from stateward.runs.effects import Effect
@@ -13,52 +16,67 @@ from stateward.runs.retry import Retry
 from stateward.runs.steps import Steps
 from stateward.values import check_name
 
-STEP_OPTIONS = frozenset({"critical", "retries", "backoff", "timeout", "returns"})
-EFFECT_OPTIONS = frozenset({"probe", "idempotent", "timeout", "returns"})
-
 Args = Sequence[Any]
 Named = dict[str, Any]
 
-
-def split(keywords: Named, ours: frozenset[str]) -> tuple[Named, Named]:
-    """The function's keywords, and Stateward's options."""
-    if ours.isdisjoint(keywords):
-        return keywords, {}
-    options = {name: keywords.pop(name) for name in ours.intersection(keywords)}
-    return keywords, options
+UNSET: Any = msgspec.UNSET
 
 
-def step(steps: Steps, name: Any, function: Any, args: Args, named: Named, options: Named) -> Any:
+class StepOptions(Struct):
+    critical: bool = False
+    retries: int | Retry = 0
+    backoff: Duration | None = None
+    timeout: Any = UNSET
+    returns: Any = None
+
+
+class EffectOptions(Struct):
+    probe: Callable[..., Any] | None = None
+    idempotent: bool = False
+    timeout: Any = UNSET
+    returns: Any = None
+
+
+def step(
+    steps: Steps, name: Any, function: Any, args: Args, named: Named, options: StepOptions
+) -> Any:
     return steps.carry_out(*planned_step(steps, name, function, args, named, options))
 
 
 def planned_step(
-    steps: Steps, name: Any, function: Any, args: Args, named: Named, options: Named
+    steps: Steps, name: Any, function: Any, args: Args, named: Named, options: StepOptions
 ) -> tuple[Call, Callable[[], Any]]:
     """The call has its id from now on, though its work may begin later."""
-    if retry := options.get("retries"):
-        retry = retry if isinstance(retry, Retry) else Retry(retry)
+    retry = None
+    if options.retries:
+        retry = options.retries if isinstance(options.retries, Retry) else Retry(options.retries)
         if retry.backoff is None:
-            retry = Retry(retry.times, retry.on, options.get("backoff"), retry.max_wait)
+            retry = Retry(retry.times, retry.on, options.backoff, retry.max_wait)
     call = _prepare(steps, name, function, args, named, options)
-    return call, partial(steps.step, call, retry or None, options.get("critical", False))
+    return call, partial(steps.step, call, retry, options.critical)
 
 
-def effect(steps: Steps, name: Any, function: Any, args: Args, named: Named, options: Named) -> Any:
+def effect(
+    steps: Steps, name: Any, function: Any, args: Args, named: Named, options: EffectOptions
+) -> Any:
     call = _prepare(steps, name, function, args, named, options)
-    work = Effect(steps, call, options.get("probe"), options.get("idempotent", False))
-    return steps.carry_out(call, work.run)
+    return steps.carry_out(call, Effect(steps, call, options.probe, options.idempotent).run)
 
 
 def _prepare(
-    steps: Steps, name: Any, function: Any, args: Args, named: Named, options: Named
+    steps: Steps,
+    name: Any,
+    function: Any,
+    args: Args,
+    named: Named,
+    options: StepOptions | EffectOptions,
 ) -> Call:
     limit, its_own = None, None
-    if "timeout" in options:
+    if options.timeout is not UNSET:
         declared = "timeout" not in named and takes_timeout(function, args)
-        limit, its_own = _limits(options["timeout"], declared)
+        limit, its_own = _limits(options.timeout, declared)
     call = steps.prepare(check_name(name, "step name"), function, args, named)
-    call.timeout, call.returns = limit, options.get("returns")
+    call.timeout, call.returns = limit, options.returns
     if its_own:
         call.kwargs = {**named, **its_own}
     return call
@@ -79,11 +97,9 @@ def _limits(timeout: Any, declared: bool) -> tuple[float | None, dict[str, Any]]
 
 
 def decorator(
-    make: Callable[..., Any], steps: Callable[[str], Steps], name: Any, options: Named
+    make: Callable[..., Any], steps: Callable[[str], Steps], name: Any, options: Struct
 ) -> Any:
     """For `@step`, `@step("name")` and `@step(retries=2)`."""
-    if unknown := sorted(options.keys() - (EFFECT_OPTIONS if make is effect else STEP_OPTIONS)):
-        raise InvalidInputError(f"{unknown[0]!r} is not an option of a {make.__name__}.")
 
     def decorate(function: Any, name: Any) -> Any:
         if not callable(function):

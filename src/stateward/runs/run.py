@@ -19,6 +19,7 @@ from stateward.runs.calls import in_thread
 from stateward.runs.checkpoints import Checkpoints
 from stateward.runs.fan_out import FanOut
 from stateward.runs.managed import ManagedObjects
+from stateward.runs.options import UNSET, EffectOptions, StepOptions
 from stateward.runs.signals import flushing_on_signal
 from stateward.runs.steps import Steps
 from stateward.values import check_name, dumps, rebuild
@@ -63,26 +64,48 @@ class Run:
         map: MapMethod
     else:
 
-        def step(self, name, function=None, /, *args, **kwargs):
+        def step(
+            self,
+            name,
+            function=None,
+            /,
+            *args,
+            critical=False,
+            retries=0,
+            backoff=None,
+            timeout=UNSET,
+            returns=None,
+            **kwargs,
+        ):
             """Returns `function(*args, **kwargs)`, or what that returned in an earlier attempt.
 
             With no function it is a decorator: `@run.step`, or `@run.step("name", retries=2)`.
-            The keywords `critical`, `retries`, `backoff`, `timeout` and `returns` are Stateward's.
+            `returns` is the type to rebuild, by default the function's return annotation.
             """
-            named, ours = options.split(kwargs, options.STEP_OPTIONS)
-            if function is None and not args and not named:
+            ours = StepOptions(critical, retries, backoff, timeout, returns)
+            if function is None and not args and not kwargs:
                 return options.decorator(options.step, lambda name: self._steps, name, ours)
-            return options.step(self._steps, name, function, args, named, ours)
+            return options.step(self._steps, name, function, args, kwargs, ours)
 
-        def effect(self, name, function, /, *args, **kwargs):
+        def effect(
+            self,
+            name,
+            function,
+            /,
+            *args,
+            probe=None,
+            idempotent=False,
+            timeout=UNSET,
+            returns=None,
+            **kwargs,
+        ):
             """Calls `function(*args, **kwargs, idempotency_key=...)`, and never blindly again.
 
-            The keywords `probe`, `idempotent`, `timeout` and `returns` are Stateward's. `probe`
-            takes the same arguments, or just `idempotency_key`. It returns the effect's result if
-            that was done, and None or False if it was not.
+            `probe` takes the same arguments, or just `idempotency_key`. It returns the effect's
+            result if that was done, and None or False if it was not.
             """
-            named, ours = options.split(kwargs, options.EFFECT_OPTIONS)
-            return options.effect(self._steps, name, function, args, named, ours)
+            ours = EffectOptions(probe, idempotent, timeout, returns)
+            return options.effect(self._steps, name, function, args, kwargs, ours)
 
         def map(self, name, function, items, /, *, limit=8, return_exceptions=False, **kwargs):
             """A step for each item, `limit` at a time, in threads or tasks. Results are in order.
@@ -90,9 +113,10 @@ class Run:
             Every item is tried. If any fail, it raises a `MapError` with each one's exception, or
             with `return_exceptions` puts that in the item's place. Other keywords are as in `step`.
             """
-            named, ours = options.split(kwargs, options.STEP_OPTIONS)
+            fields = kwargs.keys() & StepOptions.__struct_fields__
+            ours = StepOptions(**{field: kwargs.pop(field) for field in fields})
             fan_out = FanOut(self._steps, name, limit, return_exceptions)
-            return fan_out.run(function, items, named, ours)
+            return fan_out.run(function, items, kwargs, ours)
 
     @contextmanager
     def scope(self, key: str | int | UUID) -> Iterator[None]:
@@ -235,11 +259,11 @@ else:
 
     def step(name=None, /, **settings):
         """Makes each call of the function a step of the current run. Options are `Run.step`'s."""
-        return options.decorator(options.step, _steps_for, name, settings)
+        return options.decorator(options.step, _steps_for, name, StepOptions(**settings))
 
     def effect(name=None, /, **settings):
         """Makes each call an effect of the current run. Options are `Run.effect`'s."""
-        return options.decorator(options.effect, _steps_for, name, settings)
+        return options.decorator(options.effect, _steps_for, name, EffectOptions(**settings))
 
 
 def _steps_for(name: str) -> Steps:
