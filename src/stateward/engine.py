@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Self
 
@@ -11,6 +11,7 @@ from stateward import config as settings
 from stateward import stores
 from stateward._observe import telemetry
 from stateward._observe.notify import Notifier
+from stateward._util import forks
 from stateward._util.clock import Clock, seconds
 from stateward.errors import InvalidInputError, StatewardError
 from stateward.log.log import MAIN, Log
@@ -67,12 +68,27 @@ class Engine:
         if not self.log.sealed and not self.log.backend.guarantees.local:
             self.log.backend.admit = self._admit_plain_state
         # On disk, the index would be a plain copy of a sealed store. Proposals stay out of it.
-        index = Index("" if self.log.sealed else self.index_path())
+        # A forked child has its parent's connection to the file, which would spoil its own locks.
+        index = Index("" if self.log.sealed or forks.has_inherited() else self.index_path())
         self.main = self.log.stream(MAIN, Index() if self.log.journal else index, base=index)
         self._closing.callback(self.main.close)
         timeout = seconds(self.config.state.read_timeout)
         self.gate = Gate(self.log, self.main, self.config.policy, timeout)
         self.memory = GovernedStateClient(self.gate)
+        log = self.log
+        forks.confine(self, log, log.backend, log.journal, self.main, self.gate, self.memory)
+        self.again = partial(
+            Engine,
+            self.url,
+            config=self.config,
+            namespace=namespace,
+            proposals=proposals,
+            clock=clock,
+        )
+        """Opens the same store for another process, in the folder in which this one began."""
+        self.folder = os.getcwd()
+
+    __reduce__ = forks.refuse_pickling
 
     def _admit_plain_state(self) -> None:
         from stateward.stores.visibility import require_key_if_public
@@ -148,5 +164,9 @@ class Engine:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self.main.wrote &= error is None  # An interrupted job has no time for upkeep.
-        self.close()
+        if not forks.inherited(self):
+            self.main.wrote &= error is None  # An interrupted job has no time for upkeep.
+            self.close()
+
+
+forks.in_child(lambda: setattr(Engine, "lent", None))

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import chdir
 from datetime import datetime
 from typing import TYPE_CHECKING, Literal, Self
 
+from stateward._util import forks
 from stateward._util.clock import Clock, Duration, seconds, timestamp
 from stateward.engine import Engine
 from stateward.errors import InvalidInputError
@@ -19,13 +21,27 @@ if TYPE_CHECKING:
 
 
 class State:
-    """One store. It can be shared between threads."""
-
-    memory: GovernedStateClient
+    """One store. It can be shared between threads. In a forked child, it connects anew."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.memory = engine.memory
+        self._opened = engine
+        self._again = engine.again if engine.url else None
+        self._folder = engine.folder
+        self._kinds: list[EffectKind] = []
+
+    @property
+    def _engine(self) -> Engine:
+        if self._again and forks.inherited(self._opened):
+            with chdir(self._folder):
+                engine = self._again()
+            for kind in self._kinds:
+                engine.kinds.register(kind)
+            self._opened = engine
+        return self._opened
+
+    @property
+    def memory(self) -> GovernedStateClient:
+        return self._engine.memory
 
     def run(
         self,
@@ -53,6 +69,7 @@ class State:
     def register_kind(self, kind: "EffectKind") -> None:
         """Lets `run.propose` and `apply` perform effects of this kind."""
         self._engine.kinds.register(kind)
+        self._kinds.append(kind)
 
     def verify(self, heads: Iterable[str] = ()) -> "Verified":
         """Checks every commit. Each of `heads`, as returned before, must still be in the chain."""
@@ -79,8 +96,8 @@ class State:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._engine is not Engine.lent:
-            self._engine.__exit__(kind, error, traceback)
+        if self._opened is not Engine.lent and not forks.inherited(self._opened):
+            self._opened.__exit__(kind, error, traceback)
 
 
 def open(

@@ -3,6 +3,7 @@
 import re
 from importlib import import_module
 
+from stateward._util import forks
 from stateward._util.extras import needs
 from stateward._util.redact import bare_url as redact
 from stateward.errors import InvalidInputError
@@ -36,6 +37,7 @@ def connect(url: str) -> StateStoreClient:
         store: StateStoreClient = import_module(f"{__name__}.{module}").connect(
             scheme + url[len(scheme) :]
         )
+    forks.confine(store)
     return store
 
 

@@ -30,6 +30,7 @@ _HOW_TO_SIGN_IN = (
     "In Actions, set AWS_ROLE_ARN and grant `id-token: write`; elsewhere, set AWS_ACCESS_KEY_ID "
     "and AWS_SECRET_ACCESS_KEY."
 )
+_driver_started: dict[str, int] = {}
 
 
 class Bucket:
@@ -115,6 +116,11 @@ class Bucket:
 
     @contextmanager
     def _request(self) -> Iterator[None]:
+        if _driver_started.setdefault("in", os.getpid()) != os.getpid():
+            raise InvalidInputError(
+                "The S3 driver's threads do not survive a fork, and this process was forked after "
+                'its parent had used S3. Start it with multiprocessing.get_context("spawn").'
+            )
         if self._role:
             self._role.credentials()  # Here, because the driver would wrap our error in its own.
         try:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from stateward._util import forks
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
@@ -56,6 +57,7 @@ class SqliteStore:
         self._writing = threading.Lock()
         self._reading = threading.Lock()
         self._files: dict[str, int] = {}
+        forks.rest_at_forks(self)
 
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
         arguments = {"stream": stream, "expected": expected, "data": data}
@@ -112,12 +114,19 @@ class SqliteStore:
                 raise self._translate(error) from error
 
     def close(self) -> None:
+        with self.at_rest():
+            self._files = {}
+
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """With an inherited connection, SQLite would believe that a child held its locks."""
         with self._writing, self._reading:
             for db in (self._reader, self._writer):
                 if db:
                     db.close()
             self._reader = self._writer = None
-            self._files = {}
+            self._files.pop(f"{os.path.realpath(self.path)}-wal", None)  # Closing removes it.
+            yield
 
     def _note_files(self) -> None:
         real = os.path.realpath(self.path)

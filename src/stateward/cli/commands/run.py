@@ -2,12 +2,13 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
 
 from stateward._util.wording import count
-from stateward.cli.options import chosen, run_options, with_engine
+from stateward.cli.options import chosen, named_store, run_options, with_engine
 from stateward.cli.output import say, say_finished, say_starting, show_json
 from stateward.cli.scripts import load_script, report_failure
 from stateward.engine import Engine
@@ -48,6 +49,7 @@ def command(
     """
     run, series = chosen(run, series)
     sys.argv, Engine.lent = [file, *args], engine
+    _share(file)
     script = load_script(file)
     if not callable(main := getattr(script, "main", None)):
         raise InvalidInputError(f"{file} has no function main(run).")
@@ -75,6 +77,28 @@ def command(
         if as_json and hasattr(handle, "id"):
             _report(engine, handle)
     say_finished(engine, handle.id)
+
+
+def _share(file: str) -> None:
+    """Lets the processes that the script starts import it, and open the same store."""
+    context = click.get_current_context()
+    config = context.params["config"]
+    variables = {
+        "STATEWARD_SCRIPT": os.path.abspath(file),
+        "STATEWARD_STORE": named_store(context.params["store"]),
+        "STATEWARD_CONFIG": config and os.path.abspath(config),
+        "STATEWARD_NAMESPACE": context.params["namespace"],
+    }
+    for name, value in variables.items():
+        if value:
+            context.call_on_close(partial(_restore, name, os.environ.get(name)))
+            os.environ[name] = value
+    sys.path.append(os.path.join(os.path.dirname(os.path.dirname(__file__)), "spawned"))
+
+
+def _restore(name: str, value: str | None) -> None:
+    os.environ.pop(name, None)
+    os.environ.update({} if value is None else {name: value})
 
 
 def _exit_status(error: BaseException) -> int:

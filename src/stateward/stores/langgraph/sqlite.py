@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from langgraph.checkpoint.sqlite import SqliteSaver
 
+from stateward._util import forks
 from stateward.stores.langgraph.streams import SERIALIZER, Saver
 from stateward.stores.sqlite import translate, use_wal
 
@@ -19,6 +20,7 @@ class SqliteCheckpointer:
         self._path = os.path.abspath(os.path.expanduser(path))
         self._saver: SqliteSaver | None = None
         self._lock = threading.RLock()
+        forks.rest_at_forks(self)
 
     @contextmanager
     def reading(self) -> Iterator[Saver | None]:
@@ -43,6 +45,12 @@ class SqliteCheckpointer:
             if self._saver:
                 self._saver.conn.close()
             self._saver = None
+
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        with self._lock:
+            self.close()
+            yield
 
     def _open(self) -> SqliteSaver:
         os.makedirs(os.path.dirname(self._path), exist_ok=True)

@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, TypeVar
 
 from msgspec import DecodeError
@@ -14,6 +16,7 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
 from temporalio.client import Client, WorkflowUpdateRPCTimeoutOrCancelledError
 from temporalio.exceptions import TemporalError
+from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import GrpcCompression, KeepAliveConfig, RPCError, RPCStatusCode
 from temporalio.worker import Worker
 
@@ -34,6 +37,13 @@ T = TypeVar("T")
 
 _SHUTDOWN_WAIT = 5.0
 _deadline: ContextVar[asyncio.Timeout] = ContextVar("deadline")
+_FIRST_PROCESS = os.getpid()
+
+
+@cache
+def _runtime(process: int) -> Runtime | None:
+    """The default runtime's threads do not survive a fork."""
+    return None if process == _FIRST_PROCESS else Runtime(telemetry=TelemetryConfig())
 
 
 class TemporalStore:
@@ -160,6 +170,7 @@ class _Session:
             self.client = await Client.connect(
                 settings.address,
                 namespace=settings.namespace,
+                runtime=_runtime(os.getpid()),
                 tls=settings.tls,
                 api_key=settings.api_key,
                 rpc_metadata=settings.headers,
