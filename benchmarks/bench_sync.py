@@ -5,10 +5,13 @@ counts. It is the worst case: all repositories share one budget, and a target an
 peer is a loop that sends the same dispatches with no pause. Pushes are git's, and count against no
 REST limit, so the targets' commits are simulated. The fake needs `make tools`.
 
-It also gives the CPU time that the orchestrator spends on one reply, with its store in memory.
+It also gives the orchestrator's CPU time for whole transactions, with its store in memory. Ten
+times the targets should take about ten times as much.
 """
 
+import gc
 import os
+import subprocess
 import sys
 import time
 from bisect import bisect_left
@@ -72,17 +75,41 @@ def plain_loop(targets):
         return "", *figures(github)
 
 
-def cpu_for_each_reply(targets, most=200):
-    """200 replies cover a whole cycle of the history: it grows, and a snapshot replaces it."""
-    world, spent = World(targets=targets), []
+def orchestrator_cpu(targets):
+    """Seconds for the start and every reply. Each job opens the store afresh."""
+    world = World(targets=targets)
+    gc.freeze()  # A real job does not hold the targets' stores, so it never has to scan them.
+    started = time.process_time()
     world.command(lambda hub: hub.start(world.plan(), "x"))
-    while world.queue and len(spent) < most:
+    spent = time.process_time() - started
+    while world.queue:
         repository, wire = world.queue.pop(0)
+        gc.freeze()
         started = time.process_time()
         world.receive(repository, wire)
-        if repository == HUB:
-            spent.append(time.process_time() - started)
+        spent += (time.process_time() - started) * (repository == HUB)
+    assert world.status("x").status == "applied"
     return spent
+
+
+def start_up_cpu():
+    """What a job spends before it reads the store."""
+    code = "import time, stateward.cli.commands.sync, stateward.sync; print(time.process_time())"
+    return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
+
+
+def growth(sizes):
+    orchestrator_cpu(2)  # Imports.
+    start_up, before = start_up_cpu(), None
+    line = "{:>8}{:>14}{:>10}{:>9}{:>24}{:>9}".format
+    print(line("targets", "ms a reply", "CPU, s", "growth", "with jobs' start-up, s", "growth"))
+    for targets in sizes:
+        work = orchestrator_cpu(targets)
+        whole = work + (targets + 1) * start_up
+        ratios = [f"{work / before[0]:.1f}x", f"{whole / before[1]:.1f}x"] if before else ["", ""]
+        each = f"{1000 * work / targets:.1f}"
+        print(line(targets, each, f"{work:.2f}", ratios[0], f"{whole:.1f}", ratios[1]))
+        before = work, whole
 
 
 def main():
@@ -94,14 +121,11 @@ def main():
     for name, row in rows.items():
         print(line(name, *row))
     print(line("GitHub's limits", "", "5000/h", "500/h", 80, ""))
-    growth = rows["100 targets"][1] / rows["10 targets"][1]
-    print(f"Ten times the targets take {growth:.2f} times the requests.")
+    more = rows["100 targets"][1] / rows["10 targets"][1]
+    print(f"Ten times the targets take {more:.2f} times the requests.")
     ratio = rows["100 targets"][3] / rows["100, a plain loop"][3]
     print(f"The busiest minute has {ratio:.2f} times the POSTs of the plain loop.")
-    for targets in (10, 100, 1000):
-        spent = cpu_for_each_reply(targets)
-        mean, most = 1000 * sum(spent) / len(spent), 1000 * max(spent)
-        print(f"CPU for a reply, {targets:,} targets: {mean:.0f} ms, at most {most:.0f} ms")
+    growth((10, 100, 1000))
 
 
 if __name__ == "__main__":

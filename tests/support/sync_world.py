@@ -22,7 +22,7 @@ from stateward.engine import Engine
 from stateward.errors import StateConflictError, StateServiceUnavailableError, StatewardError
 from stateward.state import State
 from stateward.stores.protocol import Guarantees, Page
-from stateward.sync import Commit, Orchestrator, Plan, Receiver, Target, keys, ledger
+from stateward.sync import Commit, Orchestrator, Plan, Receiver, Target, keys, ledger, progress
 from stateward.sync.actions import Deed
 from stateward.sync.messages import Outcome
 from support.clock import FakeClock
@@ -335,10 +335,10 @@ class World:
 def simulate(seed):
     """One random transaction among faults. Returns its world and how it ended.
 
-    Every third takes snapshots, as otherwise only one of hundreds of targets would.
+    Every third takes snapshots often, and the others never.
     """
     tail = 500 if seed % 3 else 8
-    with patch.object(ledger, "overdue", lambda head, _: head.position > head.compacted + tail):
+    with patch.object(ledger, "_MOST_TAIL", tail), patch.object(progress, "_PAGE", 2):
         return _simulate(seed)
 
 

@@ -262,7 +262,7 @@ def test_an_agent_can_only_propose_and_only_to_the_allowlist(github, monkeypatch
 def test_an_agent_cannot_write_to_a_transaction(github):
     start()
     with stateward.open(proposals="p.jsonl") as state, state.run("sync:x") as run:
-        run.checkpoint(run.restore() | {"backward": True})
+        run.checkpoint({"legs": {}, "backward": True})
     cli("apply", "p.jsonl", status=5)
     assert cli_json("sync", "status", "x")["status"] == "applying"
 

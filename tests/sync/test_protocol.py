@@ -13,7 +13,7 @@ from support.webhook import Webhook
 from stateward import errors
 from stateward._util.clock import iso
 from stateward.log.records import Event
-from stateward.sync import Orchestrator, Plan, Target, keys, ledger, messages
+from stateward.sync import Orchestrator, Plan, Target, keys, ledger, messages, progress
 from stateward.sync.messages import Outcome
 from stateward.values import loads
 
@@ -90,7 +90,7 @@ def test_a_replay_does_nothing_even_after_gc():
 
 
 def test_snapshots_leave_a_wake_the_state_to_read_and_the_audit_every_transfer(monkeypatch):
-    monkeypatch.setattr(ledger, "overdue", lambda head, _: head.position > head.compacted + 8)
+    monkeypatch.setattr(ledger, "_MOST_TAIL", 8)
     world, plan = begin(6, parallel=2)
     world.drain()
     world.receive(HUB, world.sent[1][1])
@@ -102,6 +102,34 @@ def test_snapshots_leave_a_wake_the_state_to_read_and_the_audit_every_transfer(m
     assert world.check("x", plan).status == "compensated"
     notes = Counter(event["note"] for event in events(world, HUB, "transfer"))
     assert notes == {"": len(world.sent), "late": 1}
+
+
+def test_a_reply_writes_as_much_among_many_targets_as_among_few(monkeypatch):
+    monkeypatch.setattr(progress, "_PAGE", 2)
+    monkeypatch.setattr(ledger, "_MOST_TAIL", 500)
+
+    def written(targets):
+        world, _ = begin(targets, parallel=1)
+        streams = world.stores[HUB].streams
+        world.deliver()
+        before = {name: len(commits) for name, commits in streams.items()}
+        world.deliver()
+        assert len(streams["main"]) == before["main"]
+        return sum(len(c) for name, commits in streams.items() for c in commits[before[name] :])
+
+    assert written(200) < 1.1 * written(4)
+
+
+@pytest.mark.parametrize("output", [{"$bytes": "AA=="}, {"output": "long " * 200}])
+def test_results_reach_later_targets_and_compensations_whole(output, monkeypatch):
+    monkeypatch.setattr(progress, "_PAGE", 2)
+    world, plan = begin(5, parallel=1)
+    world.output, world.refuse = output, {("t4", "do")}
+    world.drain()
+    transaction = world.check("x", plan)
+    assert transaction.status == "compensated"
+    assert all(output.items() <= target.result.items() for target in transaction.targets[:4])
+    assert output.items() <= world.orders["x", "t3", "do"].needs["t0"].items()
 
 
 def test_a_request_that_arrives_after_its_cancellation_does_nothing():

@@ -1,6 +1,7 @@
 """How `stateward sync` shows a transaction, to people and to the workflow's later steps."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import to_builtins
@@ -34,7 +35,14 @@ def many(transactions: list[Transaction], as_json: bool, empty: str) -> None:
 
 
 def woken(transaction: Transaction, as_json: bool) -> None:
-    one(transaction, as_json)
+    targets = transaction.targets
+    if not as_json and transaction.status in ("applying", "compensating") and len(targets) > 20:
+        # Each reply prints this, so the whole table would grow with the square of the targets.
+        tally = ", ".join(f"{n} {word}" for word, n in Counter(t.status for t in targets).items())
+        show(f"{transaction.id} is {transaction.status}: {tally}. {transaction.reason}".strip())
+        say(transaction.remedy)
+    else:
+        one(transaction, as_json)
     pass_on([transaction])
     runtime.set_output("transaction", transaction.id)
     runtime.set_output("status", transaction.status)

@@ -1,8 +1,11 @@
 """A transaction, kept as the orchestrator's run `sync:ID`.
 
-The plan is the run's one step, and the saga's progress its checkpoint. Replies wait in an inbox on
-the run's stream, which any job can add to without taking the run over. Each job adds its reply
-before it takes over, so of many that wake at once, the last sees every reply.
+The plan is the run's one step. The saga's progress and an inbox of replies are on the run's stream,
+which any job can add to. A job decides from the newest progress, and commits only if no other job
+came between.
+
+Most replies leave the transaction waiting, and touch nothing else. A job that changes its status
+takes the run over first, so that `main` is told, or the schedule notices that it was not.
 """
 
 import math
@@ -27,19 +30,19 @@ from stateward.errors import (
     StateNotFoundError,
     StatewardError,
 )
-from stateward.log.compaction import compact, overdue
+from stateward.log.compaction import compact
 from stateward.log.records import Approval, Event, Forget, Record
 from stateward.runs.approvals import approval_id
 from stateward.runs.attempt import Attempt
-from stateward.runs.checkpoints import Position, materialise
 from stateward.runs.fold import RunFold
 from stateward.runs.manager import Opening
-from stateward.runs.retention import ENDED, thin
+from stateward.runs.retention import ENDED
 from stateward.runs.run import Run
 from stateward.sync.courier import Letter
 from stateward.sync.messages import Label, Outcome
 from stateward.sync.plan import Plan, check_name
-from stateward.sync.saga import LegStatus, Progress, Saga, Send, Status
+from stateward.sync.progress import Stored, typed
+from stateward.sync.saga import LegStatus, Saga, Send, Status
 from stateward.values import dumps, loads
 
 PREFIX, SERIES = "sync:", "sync:plans"
@@ -47,11 +50,13 @@ PREFIX, SERIES = "sync:", "sync:plans"
 _PLAN = "plan#1"
 _APPROVAL_LIFETIME = 7 * 86400
 _RECENT = 30 * 86400
+_MOST_TAIL = 32
+"""Commits since the run's last snapshot, each of which every wake has to read."""
 
 Decide = Callable[["Ledger", Saga], list[Send]]
 
 
-class TargetStatus(Struct, frozen=True):
+class TargetStatus(Struct, frozen=True, gc=False):
     name: str
     repository: str
     needs: list[str]
@@ -91,9 +96,9 @@ class Ledger:
         self.attempt = attempt
         if not (planned := attempt.fold.results.get(_PLAN)):
             raise _not_found(self.id)
-        self._beginning = msgspec.convert(loads(planned.payload.value), _Beginning)
+        self._beginning = typed(planned.payload.value, _Beginning)
         self._started = planned.payload.started
-        self._position = Position()
+        self._progress = Stored(attempt.fold)
 
     @classmethod
     def read(cls, engine: Engine, id: str) -> "Ledger":
@@ -138,19 +143,16 @@ class Ledger:
     def recent(cls, engine: Engine) -> Iterator["Ledger"]:
         return cls.each(engine, engine.log.clock.now() - _RECENT)
 
-    def saga(self) -> Saga:
-        """A copy, for the caller to change."""
-        fold, progress = self.attempt.fold, None
-        if newest := fold.newest_checkpoint():
-            if self._position.id != newest.id:
-                self._position = materialise(fold, newest.number)
-            progress = msgspec.convert(self._position.tree[0], Progress)
+    def saga(self, *, copy: bool = True) -> Saga:
+        """Only a copy is the caller's to change."""
+        progress = self._progress.copy() if copy else self._progress.read()
         return Saga(self._beginning.plan, self._beginning.instance, progress)
 
     def transaction(self, saga: Saga | None = None) -> Transaction:
-        saga = saga or self.saga()
+        saga = saga or self.saga(copy=False)
         verdict, pause = saga.verdict(), self._pause(saga)
-        updated = self.attempt.found.updated if self.attempt.found else self._started
+        row = self.attempt.found
+        updated = max(row.updated if row else self._started, self._progress.updated())
         remedy = pause.remedy if pause else ""
         return Transaction(
             self.id, verdict.status, verdict.text, remedy, self._started, updated, describe(saga)
@@ -207,27 +209,45 @@ class Ledger:
 
         It raises `RunFencedError` if another job took over before anything was stored.
         """
-        trial = self.saga()
-        decide(self, trial)
-        if trial.progress == self.saga().progress and self._is_told(trial):
-            return self.transaction(trial), []
-        stored = None
+        if stored := self._commit(decide, held=False):
+            return self.transaction(stored[0]), stored[1]
+        result = None
         try:
             with suppress(RunPausedError), _run(self._engine, self.id) as run:
                 run._steps.attempt.lease.hold()
                 held = Ledger(self._engine, run._steps.attempt)
-                run.restore()
-                saga = held.saga()
-                sends = decide(held, saga)
-                held._tell(saga)
-                run.checkpoint(msgspec.to_builtins(saga.progress), critical=True)
-                stored = held.transaction(saga), sends
-                if pause := held._pause(saga):
+                stored = held._commit(decide, held=True)
+                assert stored
+                result = held.transaction(stored[0]), stored[1]
+                if pause := held._pause(stored[0]):
                     raise pause
         except RunFencedError:
-            if not stored:
+            if not result:
                 raise
-        assert stored
+        assert result
+        return result
+
+    def _commit(self, decide: Decide, *, held: bool) -> tuple[Saga, list[Send]] | None:
+        """Without the lease, it returns None if the run's status would have to change."""
+        attempt, row = self.attempt, self.attempt.found
+        stored = None
+
+        def records() -> list[Record[Any]]:
+            nonlocal stored
+            if held:
+                attempt.lease.require_in_stream()
+            sends = decide(self, saga := self.saga())
+            news = self._news(saga)
+            changes = list(self._progress.changes(saga.progress))
+            # A newer epoch means that the row is no longer as it was read.
+            waiting = row and (row.state.reason, row.state.epoch) == ("waiting", attempt.fold.epoch)
+            if not held and (news or (changes and not waiting) or not self._is_told(saga)):
+                stored = None
+                return []
+            stored = saga, sends
+            return news + [attempt.make(Event("progress", dumps(v)), slot) for slot, v in changes]
+
+        attempt.stream.append(records)
         return stored
 
     def snapshot_if_overdue(self) -> None:
@@ -235,14 +255,14 @@ class Ledger:
         attempt, log = self.attempt, self._engine.log
 
         def forget_answers() -> list[Record[Any]]:
-            legs = self.saga().legs
-            heard = tuple(s for s in attempt.fold.progress if legs[s.split("/")[1]].settled)
+            legs = self.saga(copy=False).legs
+            replies = [slot for slot in attempt.fold.progress if slot.startswith("reply/")]
+            heard = tuple(slot for slot in replies if legs[slot.split("/")[1]].settled)
             return [attempt.make(Forget("retention", heard))] if heard else []
 
-        if overdue(attempt.stream.head(), lambda: len(self._beginning.plan.targets)):
+        if (head := attempt.stream.head()).position > head.compacted + _MOST_TAIL:
             try:
                 attempt.stream.append(forget_answers)
-                thin(attempt, keep=1)
                 compact(log, attempt.stream.name, RunFold, rewrite=False)
             except StatewardError as error:
                 telemetry.logger("sync").info("No snapshot was taken: %s", error)
@@ -252,27 +272,27 @@ class Ledger:
         wanted = ("paused", pause.reason) if pause else ("finished", "")
         return row is not None and (row.state.status, row.state.reason) == wanted
 
-    def _tell(self, saga: Saga) -> None:
-        """These records go into the checkpoint's commit."""
-        attempt, transaction = self.attempt, self.transaction(saga)
-        for record in self.approvals("approved"):
-            if saga.progress.backward and not record.payload.used:
-                attempt.writer.mention(
-                    attempt.make(replace(record.payload, used=True), record.step)
-                )
-        if saga.progress.told == (news := f"{transaction.status} {transaction.reason}"):
-            return
+    def _news(self, saga: Saga) -> list[Record[Any]]:
+        """For the audit: the approvals that were used, and a status that it has not been given."""
+        attempt, verdict = self.attempt, saga.verdict()
+        used = [
+            attempt.make(replace(record.payload, used=True), record.step)
+            for record in self.approvals("approved")
+            if saga.progress.backward and not record.payload.used
+        ]
+        if saga.progress.told == (news := f"{verdict.status} {verdict.text}"):
+            return used
         saga.progress.told = news
         shown = ("name", "repository", "needs", "status", "detail")
         fields = {
             "transaction": self.id,
             "orchestrator": self._beginning.orchestrator,
-            "status": transaction.status,
-            "reason": transaction.reason,
+            "status": verdict.status,
+            "reason": verdict.text,
             "time": to_milliseconds(self._engine.log.clock.now()),
-            "targets": [{key: getattr(t, key) for key in shown} for t in transaction.targets],
+            "targets": [{key: getattr(t, key) for key in shown} for t in describe(saga)],
         }
-        attempt.writer.mention(attempt.make(Event("transaction", dumps(fields))))
+        return [*used, attempt.make(Event("transaction", dumps(fields)))]
 
     def _pause(self, saga: Saga) -> RunPausedError | None:
         """How the run is to be left. None finishes it."""

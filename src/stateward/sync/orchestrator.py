@@ -75,7 +75,7 @@ class Orchestrator:
         peer = self._settings.target(header.sender)
         letter = self._courier.read(message, peer, keys.for_target(self._ring, peer.repository))
         ledger, label = Ledger.read(self._engine, header.transaction), letter.label
-        saga = ledger.saga()
+        saga = ledger.saga(copy=False)
         target = saga.plan.targets.get(label.name)
         if label.instance != saga.instance or not target:
             raise StateAccessDeniedError(f"The reply is not to this transaction {ledger.id}.")
@@ -175,7 +175,7 @@ class Orchestrator:
         heads: Heads | None = None,
     ) -> Transaction:
         if heads is None:
-            preview = ledger.saga()
+            preview = ledger.saga(copy=bool(command))
             if command:
                 command(preview)
             heads = self._heads(preview)

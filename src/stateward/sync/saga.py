@@ -17,7 +17,8 @@ Three rules carry the guarantees:
 - The state is stored before anything is sent, so a crash is one more way to lose a message.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -51,7 +52,7 @@ _IN_FLIGHT = ("asked", "undoing")
 _BLOCKED = ("moved", "failed", "timed_out", "in_doubt")
 
 
-class Leg(Struct):
+class Leg(Struct, omit_defaults=True, gc=False):
     status: LegStatus = "pending"
     detail: str = ""
     exposed: bool = False
@@ -75,7 +76,7 @@ class Leg(Struct):
 
 
 class Progress(Struct):
-    """What a checkpoint holds. A stored format: fields may only be added, with a default."""
+    """A stored format: fields may only be added, with a default."""
 
     legs: dict[str, Leg]
     backward: bool = False
@@ -149,8 +150,8 @@ class Saga:
     # What people and the orchestrator tell it.
 
     def unpinned(self) -> list[str]:
-        waiting = (name for name, leg in self.legs.items() if leg.status == "pending")
-        return [] if self.progress.backward else [n for n in waiting if not self.legs[n].sha]
+        legs = () if self.progress.backward else self.legs.items()
+        return [name for name, leg in legs if not leg.sha and leg.status == "pending"]
 
     def pin(self, name: str, branch: str, sha: str) -> None:
         leg = self.legs[name]
@@ -193,13 +194,13 @@ class Saga:
         for name, leg in self.legs.items():
             if not leg.settled:
                 self._hear(name, answer(self.label(name)), now)
-        for leg in self.legs.values():
-            if self.progress.backward and leg.status == "pending" and not leg.exposed:
+        for leg in self.legs.values() if self.progress.backward else ():
+            if leg.status == "pending" and not leg.exposed:
                 leg.status = "untouched"
         status: LegStatus = "undoing" if self.progress.backward else "asked"
         ready = self._to_cancel() if self.progress.backward else self._to_ask()
         flying = [n for n, leg in self.legs.items() if leg.status == status]
-        for name in ready[: max(0, self.plan.parallel - len(flying))]:
+        for name in list(islice(ready, max(0, self.plan.parallel - len(flying)))):
             leg = self.legs[name]
             self.progress.serial += 1
             leg.status, leg.exposed, leg.serial = status, True, self.progress.serial
@@ -246,8 +247,8 @@ class Saga:
         done, targets = self.legs[name], self.plan.targets
         place = (targets[name].repository.lower(), done.branch)
         for other, leg in self.legs.items():
-            same = (targets[other].repository.lower(), leg.branch) == place
-            if same and leg.status == "pending" and not leg.exposed and leg.sha == done.sha:
+            waits = leg.sha == done.sha and leg.status == "pending" and not leg.exposed
+            if waits and (targets[other].repository.lower(), leg.branch) == place:
                 leg.sha = leg.planned = str(done.result.get("sha", done.sha))
 
     def _cancel_answered(self, name: str, outcome: Outcome) -> None:
@@ -261,24 +262,26 @@ class Saga:
             leg.status = "stuck"
             leg.undo_round += outcome.verdict == "undo_failed"
 
-    def _to_ask(self) -> list[str]:
+    def _to_ask(self) -> Iterable[str]:
         if any(leg.status in _BLOCKED for leg in self.legs.values()):
             return []
-        return [
+        return (
             name
             for name, leg in self.legs.items()
             if leg.status == "pending"
             and leg.sha
             and all(self.legs[need].status == "applied" for need in self.plan.targets[name].needs)
-        ]
+        )
 
     def _to_cancel(self) -> list[str]:
         """The latest first, and none before all that depend on it, however indirectly."""
         held: set[str] = set()
-        for stage in reversed(self.plan.stages()):
-            for name in stage:
-                if self.legs[name].exposed or name in held:
-                    held.update(self.plan.targets[name].needs)
+        waiting = [name for name, leg in self.legs.items() if leg.exposed]
+        while waiting:
+            for need in self.plan.targets[waiting.pop()].needs:
+                if need not in held:
+                    held.add(need)
+                    waiting.append(need)
         ready = [
             name
             for name, leg in self.legs.items()

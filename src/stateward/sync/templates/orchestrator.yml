@@ -49,8 +49,8 @@ jobs:
           STATEWARD_SYNC_TOKEN: ${{ secrets.STATEWARD_SYNC_TOKEN }}
           STATEWARD_SYNC_APP_ID: ${{ vars.STATEWARD_SYNC_APP_ID }}
           STATEWARD_SYNC_APP_KEY: ${{ secrets.STATEWARD_SYNC_APP_KEY }}
-      - name: Draw the transaction
-        if: ${{ !cancelled() && steps.sync.outputs.transaction }}
+      - name: Draw the transaction once it has ended or paused
+        if: ${{ !cancelled() && contains(fromJSON('["applied", "compensated", "paused"]'), steps.sync.outputs.status) }}
         run: stateward audit "sync:$ID" --format markdown >> "$GITHUB_STEP_SUMMARY"
         env:
           ID: ${{ steps.sync.outputs.transaction }}
