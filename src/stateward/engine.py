@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
-from hashlib import sha256
 from typing import TYPE_CHECKING, Self
 
 from stateward import config as settings
@@ -15,8 +14,10 @@ from stateward._util import forks
 from stateward._util.clock import Clock, seconds
 from stateward.errors import InvalidInputError, StatewardError
 from stateward.log.log import MAIN, Log
+from stateward.log.records import Actor
+from stateward.log.witness import Witness
+from stateward.memory import local
 from stateward.memory.client import GovernedStateClient
-from stateward.memory.database import discard
 from stateward.memory.gate import Gate
 from stateward.memory.index import SCHEMA_VERSION, Index
 from stateward.stores.protocol import StateStoreClient
@@ -56,20 +57,25 @@ class Engine:
         if isinstance(store, str):
             store = stores.connect(self.url)
             self._closing.callback(store.close)
+        self._store = store
+        self._namespace = namespace and check_name(namespace, "namespace")
+        path = self.index_path()
+        witness = Witness(local.head_path(path), path and local.accepting(path))
+        self._closing.callback(witness.close)
         self.log = Log(
             store,
-            namespace=namespace and check_name(namespace, "namespace"),
+            namespace=self._namespace,
             keys=self.config.keys(),
             compression=self.config.compression(),
             proposals=os.fspath(proposals),
             clock=clock,
             notifier=Notifier(self.config.webhook()),
+            witness=witness,
         )
         if not self.log.sealed and not self.log.backend.guarantees.local:
             self.log.backend.admit = self._admit_plain_state
-        # On disk, the index would be a plain copy of a sealed store. Proposals stay out of it.
         # A forked child has its parent's connection to the file, which would spoil its own locks.
-        index = Index("" if self.log.sealed or forks.has_inherited() else self.index_path())
+        index = Index("" if forks.has_inherited() else path, sealed=self.log.sealed)
         self.main = self.log.stream(MAIN, Index() if self.log.journal else index, base=index)
         self._closing.callback(self.main.close)
         timeout = seconds(self.config.state.read_timeout)
@@ -98,17 +104,11 @@ class Engine:
     def index_path(self) -> str:
         """One file for each place where a store can be. The store's id is checked inside it."""
         # One `artifact:` URL means another history in each workflow, branch and full re-run.
-        if not self.url or not self.log.backend.guarantees.arbitrates:
+        if not self.url or not self._store.guarantees.arbitrates:
             return ""
-        place = getattr(self.log.backend.store, "path", None) or self.url
-        if self.url.lower().startswith(("git+", "langgraph+")) and "://" not in self.url:
-            place = [place, os.getcwd()]
-        digest = sha256(ascii([place, self.log.namespace, self.log.actor.repository]).encode())
-        try:
-            folder = settings.cache_folder("index")
-        except OSError:
-            return ""
-        return os.path.join(folder, f"{digest.hexdigest()[:32]}.{SCHEMA_VERSION}.db")
+        place = getattr(self._store, "path", None) or local.place_of(self.url)
+        stem = local.stem(place, self._namespace, Actor.from_environment().repository)
+        return stem and f"{stem}.{SCHEMA_VERSION}.db"
 
     @cached_property
     def kinds(self) -> "Registry":
@@ -142,8 +142,6 @@ class Engine:
         if Engine.lent is self:
             Engine.lent = None
         with self._closing:
-            if self.log.sealed and self.log.codec.store_id:
-                discard(self.index_path())  # This machine may have read the store while plain.
             if self.main.wrote:
                 self.main.wrote = False
                 self._snapshot_if_overdue()

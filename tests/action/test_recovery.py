@@ -146,3 +146,11 @@ def test_the_key_is_lost(monkeypatch):
 
     assert "is empty" in sh(afresh)
     assert "It opens the store" in sh(rotate, OLD_KEY=old)
+
+
+def test_the_store_is_gone():
+    save("k", 1)
+    sh("git push -q origin :stateward")
+    cli("state", "load", "k", status=5)
+    sh(*PAGE["The store is gone, replaced or rewound"])
+    cli("state", "load", "k", status=3)

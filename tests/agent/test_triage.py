@@ -61,6 +61,7 @@ def test_killed_after_every_write_there_is_one_label_and_one_comment(victim, rep
     with ModelServer([call("answer", category="crash", reply="?"), BUG]) as server:
         for count in itertools.count(1):
             shutil.rmtree(".stateward", ignore_errors=True)
+            cli("accept-loss")
             Path("proposals").unlink(missing_ok=True)
             server.requests.clear()
             issue = repo.issue("启动时崩溃")

@@ -83,7 +83,7 @@ def test_a_missing_tail_shows_against_a_remembered_head():
     cli("verify", "--head", head.upper()[:20])
     drop(5)
     assert "position 5" in cli("verify", "--head", head, status=5).stderr
-    assert "delete the local index" in cli("state", "load", "k0", status=5).stderr
+    assert "accept-loss" in cli("state", "load", "k0", status=5).stderr
     forget_cache()
     cli("state", "save", "other", "--source", "s", input="1")
     assert "position 5" in cli("verify", "--head", head, status=5).stderr
@@ -111,14 +111,6 @@ def test_after_damage_the_handle_refuses_further_work():
         overwrite(2, whole)
         with pytest.raises(StateIntegrityError):
             reader.memory.put("k", 1, source="s")
-
-
-def test_a_replaced_store_does_not_answer_from_the_old_index():
-    fill()
-    shutil.rmtree(".stateward")
-    cli("state", "load", "k0", status=3)
-    cli("state", "save", "k0", "--source", "s", input="2")
-    assert cli_json("state", "load", "k0")["generation"] == 1
 
 
 def test_a_damaged_index_costs_only_time():

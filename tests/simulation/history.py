@@ -2,7 +2,6 @@
 
 import os
 import random
-import sqlite3
 import tempfile
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
@@ -201,7 +200,7 @@ class World(Scheduler):
     @contextmanager
     def in_charge(self):
         """Takes over the rest of what the engine asks of its machine."""
-        write, open_database = Journal._write, database._open
+        write, in_memory = Journal._write, database._in_memory
 
         def mortal_write(journal, data):
             self.current.point()
@@ -210,12 +209,10 @@ class World(Scheduler):
         def running(pid):
             return self.processes[pid - 1].alive or not self._one_machine
 
-        def open_index(path, schema):
+        def new_index(schema):
             """Copying an empty index costs a fraction of making its tables."""
-            if path:
-                return open_database(path, schema)
-            db = sqlite3.connect(":memory:", isolation_level=None)
-            _empty_index(open_database, schema).backup(db)
+            db = database._connection(":memory:")
+            db.deserialize("main", _empty_index(in_memory, schema))
             return db
 
         idle = SimpleNamespace(start=lambda: None, cancel=lambda: None)
@@ -228,15 +225,15 @@ class World(Scheduler):
                 (writers.threading, "Timer", lambda *_: idle),
                 (writer, "cache_folder", lambda _: str(self.folder)),
                 (Journal, "_write", mortal_write),
-                (database, "_open", open_index),
+                (database, "_in_memory", new_index),
             ]:
                 stack.enter_context(patch.object(owner, name, stand_in))
             yield
 
 
 @cache
-def _empty_index(open_database, schema):
-    return open_database("", schema)
+def _empty_index(in_memory, schema):
+    return in_memory(schema).serialize("main")
 
 
 def simulate(seed):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from stateward.log.keys import Keyring
 from stateward.log.records import Applied, Record
 
 Keep = Literal["live", "history", "drop"]
@@ -14,6 +15,10 @@ Keep = Literal["live", "history", "drop"]
 
 
 _NOTHING = nullcontext()
+
+
+class FoldLostError(Exception):
+    """The fold's file failed in mid-change. The fold is rebuilt before it is next read."""
 
 
 class Cursor(Struct, frozen=True):
@@ -71,9 +76,11 @@ class Fold:
         """The names of the blobs that live records point to."""
         return set()
 
-    def remedy(self) -> str:
-        """What to do if the store is known to have been put back on purpose."""
-        return "start again"
+    def rebuild_with(self, rebuild: Callable[[], None]) -> None:
+        """Tells a fold that is kept on disk how to get back what it has lost."""
+
+    def unlock(self, keyring: Keyring) -> None:
+        """Gives a fold that is kept on disk the store's keys, before it is first filled."""
 
     def close(self) -> None:
         """Frees what the fold holds besides memory."""

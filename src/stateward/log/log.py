@@ -3,24 +3,30 @@
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from stateward._observe import telemetry
 from stateward._observe.notify import Notifier
 from stateward._util.clock import Clock
-from stateward.errors import InvalidInputError, StateAccessDeniedError, StateIntegrityError
+from stateward.errors import (
+    InvalidInputError,
+    StateAccessDeniedError,
+    StateIntegrityError,
+    StatewardError,
+)
 from stateward.log.backend import Backend
 from stateward.log.codec import META, Codec, unsealed
 from stateward.log.fold import Base, Recorder
 from stateward.log.keys import Keyring, master_key
 from stateward.log.records import Actor, Genesis, Keys, Record
 from stateward.log.stream import F, Stream
+from stateward.log.witness import MAIN as MAIN
+from stateward.log.witness import Witness
 from stateward.stores.protocol import StateStoreClient
 
 if TYPE_CHECKING:
     from stateward.log.journal import Journal
-
-MAIN = "main"
 
 
 class Log:
@@ -36,10 +42,12 @@ class Log:
         proposals: str = "",
         clock: Clock | None = None,
         notifier: Notifier | None = None,
+        witness: Witness | None = None,
     ) -> None:
         self.namespace = namespace
         self.clock = clock or Clock()
         self.notifier = notifier or Notifier()
+        self.witness = witness or Witness()
         self.backend = Backend(store, self.clock, namespace)
         self.sealed = bool(keys)
         self.actor = Actor.from_environment()
@@ -74,11 +82,11 @@ class Log:
                 "Do it in a trusted job."
             )
 
-    def prepare(self, *, writing: bool) -> None:
+    def prepare(self, *, writing: bool, deadline: float | None = None) -> None:
         """Learns the store's id and keys. Reading a plain store needs neither, and makes none."""
         if self._identified or not (writing or self.sealed):
             return
-        self._load_meta()
+        self._load_meta(deadline)
         if writing and not self._identified:
             with self._preparing:
                 try:
@@ -89,6 +97,13 @@ class Log:
                         if not self._identified:
                             self.codec.store_id = ""  # It may be another writer's id that landed.
                 self._load_meta()
+
+    def recall_keys(self) -> None:
+        """For an outage: opens the keys that the store had when this machine last reached it."""
+        with self._meta.lock, suppress(StatewardError):
+            if self.sealed and not self.codec.keyring.current and (keys := self.witness.keys()):
+                store = self.witness.head(META).store
+                self.codec.keyring = Keyring.open(keys, self.codec.masters, store)
 
     def identity(self) -> str:
         """The store's id, or nothing if it was never written."""
@@ -119,8 +134,8 @@ class Log:
         keys = [Record(Keyring().extended(master, store)) for master in self.codec.masters[:1]]
         return [Record(Genesis()), *keys]
 
-    def _load_meta(self) -> None:
-        self._meta.refresh()
+    def _load_meta(self, deadline: float | None = None) -> None:
+        self._meta.refresh(deadline)
         with self._meta.lock:
             self._adopt_meta()
 
@@ -133,4 +148,5 @@ class Log:
             raise unsealed("the store")
         if keys is not None and keys != self._keys:
             self.codec.keyring, self._keys = Keyring.open(keys, self.codec.masters, store), keys
+            self.witness.note_keys(keys)
         self._identified = True

@@ -1,10 +1,11 @@
 """A stream as a read-only job sees it: what the store has, then what the job has proposed."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from stateward.log.commit import Commit
-from stateward.log.fold import Base, Cursor
+from stateward.log.fold import Base, Cursor, FoldLostError
 from stateward.log.journal import Entry, Journal
 from stateward.log.records import Record
 from stateward.log.stream import Decision, F, Home, Stream
@@ -32,7 +33,11 @@ class Overlay(Stream[F]):
         self._base.refresh(deadline, answered)
         self._rebase()
 
+    def is_behind(self) -> bool:
+        return self._base.is_behind()
+
     def fall_back(self) -> None:
+        self._base.fall_back()
         self._rebase()
 
     def close(self) -> None:
@@ -44,8 +49,12 @@ class Overlay(Stream[F]):
         self._rebase()
         return filled
 
+    def _rebuild(self) -> None:
+        self._folded = None
+        self._rebase()
+
     def _rebase(self) -> None:
-        with self.lock, self._base.lock:
+        with self.lock, self._base.lock, suppress(FoldLostError):
             if self._base.head() != self._folded:
                 self._base.fold.copy_to(self.fold)
                 self._folded, self._taken = self.fold.cursor(), 0

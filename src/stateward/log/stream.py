@@ -7,6 +7,7 @@ decision is always made on exactly the state that it lands on.
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from stateward._observe import telemetry
@@ -20,8 +21,9 @@ from stateward.log import archive
 from stateward.log.backend import CompactedError, damaged, jitter
 from stateward.log.codec import META, Codec
 from stateward.log.commit import Commit
-from stateward.log.fold import Cursor, Fold
+from stateward.log.fold import Cursor, Fold, FoldLostError
 from stateward.log.records import Record, Snapshot
+from stateward.log.witness import Witness
 
 F = TypeVar("F", bound=Fold)
 
@@ -32,8 +34,11 @@ class Home(Protocol):
     """What a stream needs of the log that it belongs to."""
 
     codec: Codec
+    witness: Witness
 
-    def prepare(self, *, writing: bool) -> None: ...
+    def prepare(self, *, writing: bool, deadline: float | None = None) -> None: ...
+
+    def recall_keys(self) -> None: ...
 
     def identity(self) -> str: ...
 
@@ -50,9 +55,11 @@ class Stream(Generic[F]):
         self._home = home
         self._codec = home.codec
         self._backend = home.codec.backend
+        self._witness = home.witness
         self._writing = threading.RLock()
         self._confirmed = False
         self._failure: StateIntegrityError | None = None
+        fold.rebuild_with(self._rebuild)
 
     def head(self) -> Cursor:
         with self.lock:
@@ -75,12 +82,11 @@ class Stream(Generic[F]):
         With `answered`, the deadline holds only until the store's first answer, which calls it.
         """
         self.check()
-        if self.name != META:
-            self._home.prepare(writing=False)
+        self.open(deadline)
         while True:
             try:
                 if self._catch_up(deadline, answered):
-                    return
+                    break
             except CompactedError:
                 pass
             except StateIntegrityError as error:
@@ -89,65 +95,87 @@ class Stream(Generic[F]):
                 raise
             if answered:
                 deadline = None
+        if not self._witness.recognised and self.name != META and self._witness.head(META).store:
+            self._home.identity()  # This stream is empty, so only `meta` can show the store's id.
+
+    def open(self, deadline: float | None = None) -> None:
+        """A fold that is kept encrypted on disk is empty until this has fetched the keys."""
+        if self.name != META:
+            self._home.prepare(writing=False, deadline=deadline)
+        self._unlock()
+
+    def _unlock(self) -> None:
+        if not self._confirmed:
+            with self.lock:
+                if not self._confirmed:
+                    self.fold.unlock(self._codec.keyring)
+
+    def is_behind(self) -> bool:
+        """Whether this machine has seen commits that the fold lacks."""
+        return self._witness.head(self.name).position > self.head().position
 
     def fall_back(self) -> None:
         """After a failed refresh, the fold has all that is known on this machine."""
+        self._home.recall_keys()
+        self._unlock()
 
     def _catch_up(self, deadline: float | None, answered: Callable[[], None] | None) -> bool:
         """Takes one page, and returns whether that was the last."""
+        witness, seen = self._witness, self._witness.head(self.name)
         confirmed, cursor = self._confirmed, self.head()
         # A fold that was kept on disk reads its last commit again, to see that it is still there.
         after = cursor.position - (not confirmed and cursor.position > 0)
         page = self._backend.load(self.name, after, archive.PAGE, deadline)
         if answered:
             answered()
-        if page.head < cursor.position:
-            return self._diverged(cursor, confirmed, f"it now ends at position {page.head}")
+        if page.head < cursor.position or page.head < seen.position:
+            witness.check_end(self.name, max(cursor, seen, key=lambda c: c.position), page.head)
+        if not page.head and self.name == META and seen.store:
+            raise witness.vanished()
         if page.floor > cursor.position:
-            self._restore(page.floor)
+            self._restore(page.floor, (cursor, seen))
             return False
         first = max(after, page.floor) + 1
         if page.commits:
             decode = self._codec.decode
             commits = [decode(self.name, at, data) for at, data in enumerate(page.commits, first)]
-            link = commits[0].hash if first == cursor.position else commits[0].header.parent
-            if cursor.position and link != cursor.hash:
-                return self._diverged(cursor, confirmed, "the history there is now another")
+            self._recognise(commits, (cursor, seen))
             self._apply(commits)
         elif page.head >= first:
             raise damaged(self.name, first, "the commit is missing")
         self._confirmed = True
         return first + len(page.commits) > page.head
 
-    def _diverged(self, cursor: Cursor, confirmed: bool, problem: str) -> bool:
-        if confirmed or self._home.identity() == cursor.store:
-            raise StateIntegrityError(
-                f"The stream {self.name} was read up to position {cursor.position}, but "
-                f"{problem}. Commits were lost or replaced. Restore the store; or, if it was "
-                f"put back on purpose, {self.fold.remedy()}."
-            )
-        telemetry.logger("log").warning("The store was replaced by another. Starting afresh.")
-        with self.lock, self.fold.atomically():
-            if self.fold.cursor().store == cursor.store:
-                self.fold.reset()
-        return False
+    def _recognise(self, commits: Sequence[Commit], heads: Iterable[Cursor]) -> None:
+        """Each head that was read before must be in the chain, as a commit or as a parent."""
+        first = commits[0].header
+        for head in heads:
+            found = Cursor(first.store, first.position - 1, first.parent)
+            if 0 <= (at := head.position - first.position) < len(commits):
+                found = Cursor(first.store, head.position, commits[at].hash)
+            self._witness.check(self.name, head, found)
 
-    def _restore(self, floor: int) -> None:
+    def _restore(self, floor: int, heads: Iterable[Cursor]) -> None:
         snapshot, header = archive.find_snapshot(self._codec, self.name, floor)
+        cursor = Cursor(header.store, floor, snapshot.hash, floor, False)
+        for head in heads:
+            self._witness.check(self.name, head, cursor)
         live = list(archive.contents(self._codec, self.name, snapshot, snapshot.live))
-        with self.lock, self.fold.atomically():
+        with self.lock, suppress(FoldLostError), self.fold.atomically():
             if self.fold.cursor().position < floor:
                 self.fold.reset()
                 for commit in archive.merged(self.name, [live]):
                     for record in commit.records:
                         self.fold.apply(record)
-                self.fold.advance(Cursor(header.store, floor, snapshot.hash, floor, False))
+                self.fold.advance(cursor)
 
     def _apply(self, commits: Iterable[Commit]) -> None:
-        with self.lock, self.fold.atomically():
-            self._fold(commits)
+        with self.lock, suppress(FoldLostError):
+            with self.fold.atomically():
+                cursor = self._fold(commits)
+            self._witness.note(self.name, cursor)
 
-    def _fold(self, commits: Iterable[Commit]) -> None:
+    def _fold(self, commits: Iterable[Commit]) -> Cursor:
         cursor = self.fold.cursor()
         for commit in commits:
             if commit.header.position <= cursor.position:
@@ -161,6 +189,14 @@ class Stream(Generic[F]):
             header = commit.header
             cursor = Cursor(header.store, header.position, commit.hash, compacted, cursor.complete)
         self.fold.advance(cursor)
+        return cursor
+
+    def _rebuild(self) -> None:
+        """With the history too, since the caller that met the damage may be counting on it."""
+        with self.lock:
+            self._confirmed = False
+            self.refresh()
+            self.backfill()
 
     def history(self) -> Iterator[Commit]:
         self._home.prepare(writing=False)
@@ -171,7 +207,7 @@ class Stream(Generic[F]):
         with self.lock:
             if self.fold.cursor().complete:
                 return False
-            with self.fold.atomically():
+            with suppress(FoldLostError), self.fold.atomically():
                 self.fold.reset()
                 self._fold(self.history())
         return True

@@ -7,6 +7,7 @@ from stateward.errors import InvalidInputError, StateIntegrityError
 from stateward.log import archive
 from stateward.log.backend import damaged
 from stateward.log.commit import Commit
+from stateward.log.fold import Cursor
 from stateward.log.log import Log
 
 Head = tuple[int, str]
@@ -26,15 +27,18 @@ def verify_stream(
     log.prepare(writing=False)
     wanted = sorted((head for head in known if head[0]), reverse=True)
     head: Head = (0, "")
+    seen = log.witness.head(name)
     for commit in archive.history(log.codec, name):
         head = (commit.header.position, commit.hash)
         while wanted and wanted[-1][0] == head[0]:
             if not commit.hash.startswith(wanted.pop()[1]):
                 raise damaged(name, head[0], "it is not the commit that was seen there before")
+        log.witness.check(name, seen, Cursor(commit.header.store, *head))
         if each:
             each(commit)
     if wanted:
         raise missing_tail(name, head[0], wanted[0][0])
+    log.witness.check_end(name, seen, head[0])
     return head
 
 

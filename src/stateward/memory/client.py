@@ -303,7 +303,9 @@ class GovernedStateClient:
         writes = []
         for change in changes:
             tags = change.tags if isinstance(change, Fact) else ()
-            gate.count(change.key, gate.policy.rule_for(change.key, tags), caller)
+            if (rule := gate.policy.rule_for(change.key, tags)).rate:
+                gate.main.open()
+                gate.count(change.key, rule, caller)
             if isinstance(change, Fact):
                 change = replace(change, agent=caller.agent, session=caller.session)
             writes.append((change, caller))

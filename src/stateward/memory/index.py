@@ -13,10 +13,11 @@ from msgspec import Struct
 
 from stateward.log import records as kinds
 from stateward.log.fold import Base, Cursor, Fold, Keep
+from stateward.log.keys import Keyring, derive
 from stateward.log.records import Actor, Fact, Pin, Record, RunState, Source, decode_record
 from stateward.memory.database import Database
 
-SCHEMA_VERSION = 2
+SCHEMA_VERSION = 3
 """Part of the file's name. Raise it with any change to the tables."""
 
 _SCHEMA = """
@@ -74,8 +75,13 @@ class RunRow(Struct):
 
 
 class Index(Base):
-    def __init__(self, path: str = "") -> None:
-        self.db = Database(path, _SCHEMA)
+    """A `sealed` index is encrypted, and stays empty and in memory until it is unlocked."""
+
+    def __init__(self, path: str = "", *, sealed: bool = False) -> None:
+        self.db = Database(_SCHEMA)
+        self._locked_path = path if sealed else ""
+        if path and not sealed:
+            self.db.open(path)
         self._rows = self.db.rows
         self.shadowed: dict[Pin, Version | None] = {}
         """In a read-only job: stored versions whose generation one of its proposals took too.
@@ -84,6 +90,14 @@ class Index(Base):
 
     def close(self) -> None:
         self.db.close()
+
+    def unlock(self, keyring: Keyring) -> None:
+        if self._locked_path and keyring.current and not self.cursor().position:
+            path, self._locked_path = self._locked_path, ""
+            self.db.open(path, derive(keyring.keys[keyring.current], "index"))
+
+    def rebuild_with(self, rebuild: Callable[[], None]) -> None:
+        self.db.refill = rebuild
 
     # Folding.
 
@@ -123,9 +137,6 @@ class Index(Base):
                 other.block(key, max(until, other.blocked_until(key)))
             for hit in hits:
                 other._rows("INSERT INTO hits VALUES (?, ?)", hit)
-
-    def remedy(self) -> str:
-        return f"delete the local index {self.db.path}" if self.db.path else "start again"
 
     def apply(self, record: Record[Any]) -> None:
         payload, encode = record.payload, msgspec.json.encode

@@ -81,6 +81,8 @@ class Read:
             gate.freshness.catch_up(self._deadline)
         except StateServiceUnavailableError as error:
             self._outage = error
+            if gate.main.is_behind():  # What the index lacks may be a revocation.
+                return None, self._current()[1]
         return self._current()
 
     def _current(self) -> tuple[Version | None, Rule]:
