@@ -10,14 +10,7 @@ from functools import partial
 import pytest
 from support.cli import cli
 
-import stateward
 from stateward import EffectNotDoneError, InvalidInputError, RunPausedError
-
-
-@pytest.fixture
-def state():
-    with stateward.open() as state:
-        yield state
 
 
 class Bank:

@@ -31,6 +31,8 @@ T = TypeVar("T")
 P = ParamSpec("P")
 Ts = TypeVarTuple("Ts")
 In = TypeVar("In", contravariant=True)
+In2 = TypeVar("In2", contravariant=True)
+In3 = TypeVar("In3", contravariant=True)
 Out = TypeVar("Out", covariant=True)
 
 _From1: TypeAlias = Callable[Concatenate[A, ...], T]
@@ -156,8 +158,14 @@ class EffectMethod(Protocol):
         **kwargs: Any,
     ) -> T: ...
 
-class _Keyed(Protocol[In, *Ts, Out]):
-    def __call__(self, first: In, /, *rest: *Ts, idempotency_key: str) -> Out: ...
+class _Keyed1(Protocol[In, Out]):
+    def __call__(self, a: In, /, *, idempotency_key: str) -> Out: ...
+
+class _Keyed2(Protocol[In, In2, Out]):
+    def __call__(self, a: In, b: In2, /, *, idempotency_key: str) -> Out: ...
+
+class _Keyed3(Protocol[In, In2, In3, Out]):
+    def __call__(self, a: In, b: In2, c: In3, /, *, idempotency_key: str) -> Out: ...
 
 class _Effect(Protocol[In, *Ts, Out]):
     """The function without its `idempotency_key`."""
@@ -172,13 +180,21 @@ class _Effect(Protocol[In, *Ts, Out]):
 
 class _MakesEffect(Protocol):
     @overload
-    def __call__(self, function: _Keyed[A, *Ts, T], /) -> _Effect[A, *Ts, T]: ...
+    def __call__(self, function: _Keyed3[A, B, C, T], /) -> _Effect[A, B, C, T]: ...
+    @overload
+    def __call__(self, function: _Keyed2[A, B, T], /) -> _Effect[A, B, T]: ...
+    @overload
+    def __call__(self, function: _Keyed1[A, T], /) -> _Effect[A, T]: ...
     @overload
     def __call__(self, function: Callable[..., T], /) -> Callable[..., T]: ...
 
 class EffectDecorator(Protocol):
     @overload
-    def __call__(self, function: _Keyed[A, *Ts, T], /) -> _Effect[A, *Ts, T]: ...
+    def __call__(self, function: _Keyed3[A, B, C, T], /) -> _Effect[A, B, C, T]: ...
+    @overload
+    def __call__(self, function: _Keyed2[A, B, T], /) -> _Effect[A, B, T]: ...
+    @overload
+    def __call__(self, function: _Keyed1[A, T], /) -> _Effect[A, T]: ...
     @overload
     def __call__(self, function: Callable[..., T], /) -> Callable[..., T]: ...
     @overload

@@ -1,0 +1,257 @@
+"""Rules 2 and 3: threads, tasks, scopes, `run.map` and races."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+
+import pytest
+from support.faulty import Faulty
+from support.world import World
+
+import stateward
+from stateward import InvalidInputError, MapError, RunPausedError
+
+
+def one_by_one(order, work):
+    """Each item in a thread of its own, which all begin before the first is let go."""
+    gates = {item: threading.Event() for item in order}
+    with ThreadPoolExecutor(len(order)) as pool:
+        futures = {i: pool.submit(lambda i: gates[i].wait() and work(i), i) for i in sorted(order)}
+        for item in order:
+            gates[item].set()
+            futures[item].exception()
+    return [future.result() for future in futures.values()]
+
+
+def test_threads_get_their_own_results_in_whatever_order_they_come(state):
+    def work(item):
+        with run.scope(item):
+            own = run.step("closure", lambda: item)
+        return own, run.step("outer", lambda i: run.effect("mail", world.act, i), item)
+
+    world = World()
+    for order in ("abc", "cab"):
+        with state.run("r") as run:
+            assert one_by_one(order, work) == [("a", "a"), ("b", "b"), ("c", "c")]
+    assert world == list("abc")
+
+
+def test_an_unfinished_step_finds_its_effects_although_another_now_comes_first(state):
+    def handle(item):
+        run.effect("mail", lambda idempotency_key: world.append(item))
+        if first:
+            raise KeyboardInterrupt
+
+    world = World()
+    for first, order in ((True, "ab"), (False, "ba")):  # noqa: B007
+        with suppress(KeyboardInterrupt), state.run("r") as run:
+            one_by_one(order, lambda item: run.step("handle", handle, item))
+    assert world == ["a", "b"]
+
+
+def test_equal_calls_from_threads_are_refused_even_if_that_is_swallowed(state):
+    def work(item):
+        with suppress(Exception):
+            run.step("llm", lambda: item)
+
+    with pytest.raises(InvalidInputError, match=r"run\.scope"), state.run("r") as run:
+        one_by_one("ab", work)
+
+
+def test_equal_calls_from_tasks_are_refused_unless_one_follows_the_other(state):
+    async def ask(run, delay):
+        await asyncio.sleep(delay)
+        return await run.step("llm", lambda: asyncio.sleep(0, delay))
+
+    async def main():
+        async with state.run("in turn") as run:
+            assert [await asyncio.create_task(ask(run, n / 100)) for n in (0, 1)] == [0, 0.01]
+            assert await asyncio.to_thread(run.step, "llm", int) == await ask(run, 0)
+            made_here = [run.step("llm", lambda n=n: asyncio.sleep(0, n)) for n in range(3)]
+            assert await asyncio.gather(*made_here) == [0, 1, 2]
+        with pytest.raises(InvalidInputError, match=r"run\.scope"):
+            async with state.run("side by side") as run:
+                await asyncio.gather(ask(run, 0), ask(run, 0.05))
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("kind", ["thread", "own pool", "shared pool"])
+def test_the_effects_of_a_steps_threads_are_its_own_when_it_is_retried(state, kind):
+    @stateward.effect
+    def mail(to, idempotency_key):
+        world.append(to)
+
+    def notify():
+        if kind == "thread":
+            (thread := threading.Thread(target=mail, args=["a"])).start()
+            thread.join()
+        else:
+            with ThreadPoolExecutor(1) as own:
+                (own if kind == "own pool" else shared).submit(mail, "a").result()
+        tries.append(1)
+        assert len(tries) == 3
+
+    world, tries = World(), []
+    with ThreadPoolExecutor(1) as shared:
+        shared.submit(int).result()
+        for _ in range(2):
+            with state.run("r") as run:
+                run.step("notify", notify, retries=2, backoff=0)
+                shared.submit(mail, "b").result()
+    assert world == ["a", "b"]
+
+
+def test_a_step_that_timed_out_can_begin_no_effect(state):
+    def slow():
+        late.wait()
+        try:
+            run.effect("mail", world.act, "late")
+        finally:
+            over.set()
+
+    world, late, over = World(), threading.Event(), threading.Event()
+    with state.run("r") as run:
+        with suppress(stateward.StepTimeoutError):
+            run.step("slow", slow, timeout=0.01)
+        late.set()
+        over.wait()
+    assert world == []
+
+
+@pytest.mark.parametrize("loser", ["finishes", "is cancelled"])
+def test_a_race_of_tasks_has_the_same_winner(state, loser):
+    async def main():
+        async with state.run("r") as run:
+            racers = [
+                run.step("quote", asyncio.sleep, s, n) for n, s in (("slow", 0.2), ("fast", 0))
+            ]
+            tasks = list(map(asyncio.create_task, racers))
+            done, rest = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if loser == "is cancelled":
+                rest.copy().pop().cancel()
+            await asyncio.wait(rest)
+            return [task.result() for task in done]
+
+    assert [asyncio.run(main()) for _ in range(3)] == [["fast"]] * 3
+
+
+def test_a_race_of_threads_has_the_same_winner(state):
+    def quote(name):
+        both.wait()
+        time.sleep(0.3 * (name == "slow"))
+        return name
+
+    both = threading.Barrier(2)
+    for delay in (0, 0.1):
+        with state.run("r") as run, ThreadPoolExecutor(2) as pool:
+            slow = pool.submit(run.step, "quote", quote, "slow")
+            fast = pool.submit(lambda d: time.sleep(d) or run.step("quote", quote, "fast"), delay)
+            assert [f.result() for f in as_completed([slow, fast])] == ["fast", "slow"]
+
+
+def test_a_new_effect_waits_for_the_branch_that_has_a_recorded_one(state, cut_off):
+    def late():
+        time.sleep(0.2)
+        run.effect("mail", world.act, "b")
+        reached.append(list(world))
+
+    world, reached = World(), []
+    cut_off(lambda run: run.effect("mail", world.act, "b"))
+    with state.run("r") as run, ThreadPoolExecutor(1) as pool:
+        pool.submit(late)
+        run.effect("post", lambda idempotency_key: time.sleep(0.1) or world.append("a"))
+    assert (reached, world) == ([["b"]], ["b", "a"])
+
+
+def test_branches_that_all_wait_end_in_a_pause(state, cut_off, impatient):
+    world = World()
+    cut_off(lambda run: run.effect("old", world.act, 0))
+    paused = pytest.raises(RunPausedError, match=r"'new'.*'old#1'")
+    with paused, state.run("r") as run, ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda n: run.effect("new", world.act, n), (1, 2)))
+    assert world == [0]
+
+
+@pytest.mark.parametrize("kind", ["threads", "tasks", "lambda"])
+def test_map_keeps_its_limit_and_order_and_does_only_what_failed_again(state, kind):
+    def enter(item):
+        active.append(item)
+        most.append(len(active))
+
+    def leave(item):
+        active.remove(item)
+        return stateward.current_run().effect("mail", world.act, world.ask(item)).upper()
+
+    def plain(item):
+        enter(item)
+        time.sleep(0.01)
+        return leave(item)
+
+    async def later(item):
+        enter(item)
+        await asyncio.sleep(0.01)
+        return leave(item)
+
+    def work():
+        with state.run("r") as run:
+            function = {"threads": plain, "tasks": later, "lambda": lambda item: later(item)}[kind]
+            got = run.map("send", function, iter("abcadef"), limit=2)
+            return got if kind == "threads" else asyncio.run(got)
+
+    world, active, most = World("b", "e"), [], []
+    with pytest.raises(MapError) as failed:
+        work()
+    assert {at: str(e) for at, e in failed.value.errors.items()} == {1: "b is down", 5: "e is down"}
+    assert failed.value.results[2:5] == list("CAD")
+    world.down.clear()
+    assert work() == work() == list("ABCADEF")
+    assert (sorted(world), max(most), len(most)) == (list("aabcdef"), 2, 9)
+
+
+def test_map_can_return_its_failures_which_are_then_replayed(state):
+    world = World("b")
+    for _ in range(2):
+        with state.run("r") as run:
+            got = run.map("ask", world.ask, "ab", return_exceptions=True)
+            assert list(map(repr, got)) == ["'a'", "ConnectionError('b is down')"]
+            assert run.map("none", world.ask, []) == []
+        world.down.clear()
+
+
+def test_steps_that_finish_together_share_a_commit():
+    def count(method, stream, landed):
+        if method == "save" and stream.startswith("runs/") and not landed:
+            saves.append(1)
+            time.sleep(0.05)
+
+    store, saves, together = Faulty(), [], threading.Barrier(16)
+    with stateward.open(store) as state, state.run("r") as run:
+        store.fault = count
+        assert run.map("wait", lambda n: together.wait() * 0 + n, range(16), limit=16) == [
+            *range(16)
+        ]
+        assert len(saves) <= 6
+
+
+def test_the_decorators_use_the_current_run_and_say_when_there_is_none(state):
+    @stateward.step(retries=1, backoff=0)
+    def fetch(url, timeout=1, retries=0):
+        calls.append(url)
+        return [url, timeout, retries, stateward.current_run().id]
+
+    @stateward.effect("post", idempotent=True)
+    async def send(text, idempotency_key):
+        calls.append(text)
+
+    calls = []
+    for _ in range(2):
+        with state.run("r"):
+            assert fetch("u", timeout=5, retries=9) == ["u", 5, 9, "r"]
+            asyncio.run(send("hello"))
+    assert calls == ["u", "hello"]
+    for outside in (lambda: fetch("u"), stateward.current_run):
+        with pytest.raises(InvalidInputError, match="outside a run"):
+            outside()
