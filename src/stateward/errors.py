@@ -1,10 +1,19 @@
 """Every error that Stateward raises, sorted by the caller's next move."""
 
+from collections.abc import Callable
+from typing import ClassVar
+
 
 class StatewardError(Exception):
     """The base of all errors. `exit_status` is what the command line exits with."""
 
     exit_status = 1
+    _conceal: ClassVar[Callable[[str], str]] = str
+    """The redactor puts itself here, as this module imports nothing of ours."""
+
+    def __str__(self) -> str:
+        """A message may quote its input, and ends up in logs."""
+        return StatewardError._conceal(super().__str__())
 
 
 class InvalidInputError(StatewardError, ValueError):

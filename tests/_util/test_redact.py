@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import stateward
 from stateward._observe import telemetry
 from stateward._util import redact as redactor
 from stateward._util.redact import Secret, fill, find, mask, redact, split, variables
@@ -174,3 +175,9 @@ def test_logs_and_annotations_hold_no_secret(monkeypatch, caplog, capsys):
     runtime.warn("saw plain-words-only")
     assert caplog.messages == ["failed: ***"]
     assert capsys.readouterr().err == "::warning::saw ***\n"
+
+
+def test_an_error_does_not_repeat_a_secret_that_it_was_given(monkeypatch):
+    monkeypatch.setenv("GH_PAT", "plain-words-only")
+    with pytest.raises(stateward.InvalidInputError, match=r"'\*\*\*' is not a store URL"):
+        stateward.open("plain-words-only")

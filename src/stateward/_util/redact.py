@@ -21,6 +21,7 @@ from typing import NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
 from stateward._util import credentials
+from stateward.errors import StatewardError
 
 MASK = "***"
 
@@ -94,6 +95,9 @@ def redact(text: str) -> str:
     shown = "".join(piece if isinstance(piece, str) else MASK for piece in split(text))
     # The name before a URL's password may be a credential too, such as an access key's id.
     return text if shown == text else re.sub(r"://[^\s/:@]{0,200}:\*\*\*@", f"://{MASK}@", shown)
+
+
+StatewardError._conceal = redact
 
 
 def bare_url(text: str) -> str:
