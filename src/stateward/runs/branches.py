@@ -13,6 +13,8 @@ from contextvars import ContextVar
 from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
 
+from stateward._util import forks
+from stateward.memory.scope import current
 from stateward.runs.rules import Branch, tick
 
 if TYPE_CHECKING:
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
 
 place: "ContextVar[tuple[Frame, str] | None]" = ContextVar("stateward_place", default=None)
 """The step or run that code is in, and how the paths of its calls begin."""
+
+# A forked child is in none of its parent's steps.
+forks.in_child(lambda: (place.set(None), current.set(None)))
 
 OWN_THREADS = "stateward"
 
