@@ -12,6 +12,7 @@ from stateward.log.backend import Backend, damaged
 from stateward.log.commit import Commit, assemble, compress, digest, frame, unframe
 from stateward.log.keys import Keyring, MasterKey, missing_key
 from stateward.log.records import FORMAT, Actor, Blob, Header, Record
+from stateward.log.screening import screen
 
 META = "meta"
 """The stream with the store's id and wrapped keys. It is the only one that is never sealed."""
@@ -49,6 +50,7 @@ class Codec:
     def encode(
         self, stream: str, position: int, parent: str, records: Sequence[Record[Any]]
     ) -> tuple[Commit, bytes]:
+        screen(stream, records, sealed=bool(self.masters))
         lines = [record.encode() for record in records]
         header = self._header(stream, position, parent, lines)
         commit = Commit(header, msgspec.json.encode(header), lines, records)
