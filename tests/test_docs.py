@@ -18,7 +18,10 @@ from stateward.proposals.checks import Rules
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")]
 RUNNABLE = [
     "README.md",
-    *(f"docs/{n}.md" for n in ("runs", "replay", "memory", "read-only", "configuration")),
+    *(
+        f"docs/{n}.md"
+        for n in ("runs", "replay", "memory", "read-only", "configuration", "secrets")
+    ),
 ]
 
 
