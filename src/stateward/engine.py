@@ -19,7 +19,7 @@ from stateward.log.witness import Witness
 from stateward.memory import local
 from stateward.memory.client import GovernedStateClient
 from stateward.memory.gate import Gate
-from stateward.memory.index import SCHEMA_VERSION, Index
+from stateward.memory.index import SCHEMA_VERSION, Index, RunRow
 from stateward.stores.protocol import StateStoreClient
 from stateward.values import check_name
 
@@ -76,7 +76,7 @@ class Engine:
             self.log.backend.admit = self._admit_plain_state
         # A forked child has its parent's connection to the file, which would spoil its own locks.
         index = Index("" if forks.has_inherited() else path, sealed=self.log.sealed)
-        self.main = self.log.stream(MAIN, Index() if self.log.journal else index, base=index)
+        self.main = self.log.stream(MAIN, Index() if self.log.read_only else index, base=index)
         self._closing.callback(self.main.close)
         timeout = seconds(self.config.state.read_timeout)
         self.gate = Gate(self.log, self.main, self.config.policy, timeout)
@@ -131,6 +131,11 @@ class Engine:
         )
         runs.options = self.options
         return runs
+
+    def run_row(self, name: str) -> RunRow | None:
+        """How a run stood when this process last looked. The store is not asked."""
+        with self.main.lock:
+            return self.main.fold.run(name)
 
     @contextmanager
     def _archive(self) -> Iterator["Runs"]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from support.cli import STATEWARD, cli, cli_json, process
+from support.inside import engine_of
 from support.settings import KEY, configure
 from support.tools import wait_until
 
@@ -152,7 +153,7 @@ def waiting(interval, seconds):
 
 def in_store():
     with stateward.open() as state:
-        return len(state._engine.runs.read("r").fold.results)
+        return len(engine_of(state).runs.read("r").fold.results)
 
 
 @pytest.mark.parametrize("key", ["", KEY], ids=["plain", "sealed"])

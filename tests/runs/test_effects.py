@@ -5,6 +5,7 @@ import pytest
 from support.cli import cli, cli_json
 from support.clock import FakeClock
 from support.faulty import Faulty
+from support.inside import engine_of
 
 import stateward
 from stateward import ApprovalNeededError, EffectNotDoneError, RunPausedError
@@ -60,7 +61,7 @@ def test_an_effect_in_doubt_pauses_until_someone_says(verdict, result, charges):
         assert run.effect("charge", bank.charge, 5) == result
     assert (len(bank.keys), len(set(bank.keys))) == (charges, 1)
     with stateward.open() as state:
-        history = state._engine.runs.read("r").stream.history()
+        history = engine_of(state).runs.read("r").stream.history()
         assert any(b"the-operator" in line for commit in history for line in commit.lines)
 
 

@@ -8,6 +8,7 @@ import pytest
 from support.cli import cli
 from support.clock import FakeClock
 from support.faulty import Faulty
+from support.inside import engine_of
 from support.settings import configure
 
 import stateward
@@ -32,12 +33,12 @@ def test_a_proposal_that_failed_keeps_its_id_so_that_no_replay_proposes_it_again
             with pytest.raises(StateServiceUnavailableError):
                 run.propose("ship", "deploy", {})
             store.heal()
-            job._engine.log.clock.sleep(10)
+            engine_of(job).log.clock.sleep(10)
             assert run.propose("ship", "deploy", {}).step == "ship#1"
             raise run.pause("for the test")
         with job.run("r") as run:
             run.propose("ship", "deploy", {})
-        assert list(job._engine.runs.read("r").fold.proposals) == ["ship#1"]
+        assert list(engine_of(job).runs.read("r").fold.proposals) == ["ship#1"]
 
 
 @pytest.mark.parametrize("collected", [False, True])
@@ -83,7 +84,7 @@ def test_an_approval_is_asked_once_while_it_waits_and_anew_after_a_no():
         raise run.pause("for the test")
 
     with stateward.open() as state:
-        runs = state._engine.runs
+        runs = engine_of(state).runs
         with suppress(RunPausedError), state.run("r") as run:
             ask_twice(run)
         assert list(runs.read("r").fold.approvals) == ["deploy#1"]
@@ -194,7 +195,7 @@ def test_a_step_that_writes_a_fact_takes_the_waiting_steps_with_it(store):
     with stateward.open(store) as state, state.run("r") as run:
         plan = run.step("plan", lambda: "north")
         run.step("publish", lambda: state.memory.put("plan", plan, source="s").key)
-        assert list(state._engine.runs.read("r").fold.results) == ["plan#1", "publish#1"]
+        assert list(engine_of(state).runs.read("r").fold.results) == ["plan#1", "publish#1"]
 
 
 def test_the_stores_work_wins_over_an_unapplied_files():

@@ -3,6 +3,8 @@
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from support.inside import engine_of
+
 from simulation.model import ABSENT, WITHHELD, Token
 from simulation.scheduler import MOST_SKEW
 from stateward import (
@@ -167,7 +169,7 @@ class Job:
                 self.stopped = "fact_fallen" if isinstance(error, FALLEN) else "error"
                 return False
             except (StateRefusedError, StateNotFoundError):
-                row = self.state._engine.runs.read(name).found
+                row = engine_of(self.state).runs.read(name).found
                 if not row.state.thinned and not self.model.erasing:
                     raise
             return True
@@ -281,7 +283,7 @@ class Job:
 
     def apply(self, path):
         with self.doing("apply", path.name):
-            runs, rules = self.state._engine.runs, Rules(effects=list(EFFECTS))
+            runs, rules = engine_of(self.state).runs, Rules(effects=list(EFFECTS))
             data = path.read_bytes() if path.exists() else b""
             report = Application(runs, rules, AgentContext()).apply(data, path.name)
             self.process.note(f"applied: {report.facts} {report.refused}")
@@ -291,7 +293,7 @@ class Job:
 
     def operate(self, name):
         """A person who settles what is in doubt, truthfully, and redoes what has fallen."""
-        runs, world = self.state._engine.runs, self.world
+        runs, world = engine_of(self.state).runs, self.world
         with self.doing("operate", name), suppress(StateNotFoundError):
             older = [process for process in world.holders[name] if process.alive]
             attempt = runs.read(name)

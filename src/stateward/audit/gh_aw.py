@@ -127,8 +127,7 @@ def join(engine: Engine, report: Report, downloaded: list[WorkflowRun]) -> None:
         report.workflow_runs = [each for each in downloaded if report.run.id in each.runs]
         return
     names = dict.fromkeys(run for each in downloaded for run in each.runs)
-    with main.lock:
-        rows = [row for name in names if (row := main.fold.run(name))]
+    rows = filter(None, map(engine.run_row, names))
     found = (reports.transaction(engine, n) for n in names if n.startswith(transactions.PREFIX))
     report.workflow_runs = downloaded
     report.runs = [summary_of(engine, row) for row in rows]

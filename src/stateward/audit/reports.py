@@ -9,12 +9,12 @@ from stateward.audit import transactions as sagas
 from stateward.audit.attempts import total
 from stateward.audit.entries import Filter, entry_for, moment
 from stateward.audit.model import Chain, Entry, Inbox, Report, Transaction, Waiting
-from stateward.audit.reading import Tail
 from stateward.audit.run import RunAudit, summary_of
 from stateward.engine import Engine
 from stateward.errors import StateIntegrityError
 from stateward.log import records as kinds
 from stateward.log.log import MAIN
+from stateward.log.tail import Tail
 from stateward.memory.index import RunRow
 from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext
@@ -139,8 +139,7 @@ def transactions(engine: Engine, *, limit: int = PAGE, offset: int = 0) -> list[
 
 
 def transaction(engine: Engine, run: str) -> Transaction | None:
-    with engine.main.lock:
-        row = engine.main.fold.run(run)
+    row = engine.run_row(run)
     commits = Tail(engine.log, row.state.stream).commits() if row else ()
     return sagas.assemble(run, (record for commit in commits for record in commit.records))
 

@@ -12,12 +12,13 @@ from stateward.audit.attempts import Attempts
 from stateward.audit.disclosure import Disclosure, Exposure
 from stateward.audit.entries import Usage, entry_for, moment, parsed
 from stateward.audit.model import Entry, FactUse, Waiting
-from stateward.audit.reading import Tail, trail
+from stateward.audit.reading import trail
 from stateward.engine import Engine
 from stateward.errors import StateIntegrityError, StateNotFoundError
 from stateward.log import records as kinds
 from stateward.log.backend import damaged
 from stateward.log.records import Pin, Record
+from stateward.log.tail import Tail
 from stateward.log.verify import missing_tail
 from stateward.memory.index import RunRow
 from stateward.memory.types import AgentContext

@@ -77,7 +77,7 @@ def run(
     from stateward.agent.runner import started
 
     agent, event = _prepare(engine, given)
-    agent.dry_run, trusted = dry_run, not (dry_run or engine.log.journal)
+    agent.dry_run, trusted = dry_run, not (dry_run or engine.log.read_only)
     if run is None and series is None:
         run, series = _from_environment()
     if trusted and approvals.is_answer(event):

@@ -31,7 +31,7 @@ def say(message: str) -> None:
 
 
 def say_written(engine: "Engine", message: str) -> None:
-    say(message + " That is only proposed, until `stateward apply`." * bool(engine.log.journal))
+    say(message + " That is only proposed, until `stateward apply`." * engine.log.read_only)
 
 
 def say_starting(run: str) -> None:

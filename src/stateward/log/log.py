@@ -53,6 +53,8 @@ class Log:
         self.actor = Actor.from_environment()
         masters = [master_key(key) for key in keys]
         self.codec = Codec(self.backend, masters, compression, self.actor, self._load_meta)
+        self.proposals = proposals and os.path.abspath(proposals)
+        self.read_only = bool(proposals)
         self.journal: Journal | None = None
         if proposals:
             from stateward.log import journal
@@ -74,6 +76,11 @@ class Log:
     def streams(self) -> list[str]:
         """Every stream but `meta` and the blobs."""
         return [MAIN, *self.backend.list("runs/"), *self.backend.list("data/")]
+
+    def names(self, prefix: str) -> Sequence[str]:
+        """The streams under a prefix, with those that a read-only job has only proposed."""
+        proposed = self.journal.streams() if self.journal else []
+        return sorted({*self.backend.list(prefix), *(n for n in proposed if n.startswith(prefix))})
 
     def require_writable(self, what: str) -> None:
         if self.journal:

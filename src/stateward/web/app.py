@@ -77,7 +77,7 @@ def _furnish(app: Flask, site: Site) -> None:
         caller_name=site.caller.agent,
         here=paging.here,
         notices=notices,
-        read_only=site.engine.log.journal is not None,
+        read_only=site.engine.log.read_only,
         namespace_name=site.engine.log.namespace,
         store=redact(stores.redact(site.engine.url)),
     )

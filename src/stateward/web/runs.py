@@ -23,8 +23,7 @@ def index() -> str:
     def fetch(start: int, limit: int) -> list[RunSummary]:
         rows = engine.runs.rows(status=status, series=name, limit=limit, offset=start)
         if name and not rows and not start:
-            with engine.main.lock:
-                named = engine.main.fold.run(name)
+            named = engine.run_row(name)
             rows = [named] if named and status in ("", named.state.status) else []
         return [summary_of(engine, row) for row in rows]
 

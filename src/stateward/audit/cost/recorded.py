@@ -10,11 +10,12 @@ from stateward.audit.cost import engines
 from stateward.audit.cost.settings import Workload
 from stateward.audit.entries import Usage, parsed
 from stateward.audit.model import ModelUse
-from stateward.audit.reading import Tail, trail
+from stateward.audit.reading import trail
 from stateward.engine import Engine
 from stateward.log import records as kinds
 from stateward.log.commit import compress
 from stateward.log.records import Record
+from stateward.log.tail import Tail
 from stateward.memory.index import RunRow
 
 _DAY = 86400

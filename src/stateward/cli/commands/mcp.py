@@ -50,7 +50,7 @@ def command(
         run, series = os.environ.get("STATEWARD_RUN"), os.environ.get("STATEWARD_SERIES")
     outputs = os.environ.get("GH_AW_SAFE_OUTPUTS")
     with ExitStack() as stack:
-        if outputs and not engine.log.journal:  # A write must wait for threat detection.
+        if outputs and not engine.log.read_only:  # A write must wait for threat detection.
             journal = os.path.join(stack.enter_context(TemporaryDirectory()), "proposals.jsonl")
             engine = stack.enter_context(
                 Engine(

@@ -14,6 +14,7 @@ from stateward.cli.scripts import load_script, report_failure
 from stateward.engine import Engine
 from stateward.errors import InvalidInputError, StatewardError
 from stateward.runs.calls import is_async
+from stateward.runs.internal import InternalRun
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
 from stateward.runs.signals import Terminated
@@ -60,7 +61,7 @@ def command(
         return f"stateward run {shlex.quote(path)} --run {shlex.quote(name)}{engine.options}{tail}"
 
     opening = Opening(name=run, series=series, resume_from=resume_from, args=args, command=again)
-    handle = Run(engine.runs, opening)
+    handle = InternalRun(engine.runs, opening)
     try:
         _call(main, handle)
     except BaseException as error:
@@ -114,7 +115,7 @@ def _exit_status(error: BaseException) -> int:
     return 1
 
 
-def _call(main: Callable[[Run], Any], run: Run) -> None:
+def _call(main: Callable[[Run], Any], run: InternalRun) -> None:
     async def call_async() -> None:
         async with run:
             _announce(run)
@@ -129,18 +130,16 @@ def _call(main: Callable[[Run], Any], run: Run) -> None:
         main(run)
 
 
-def _announce(run: Run) -> None:
+def _announce(run: InternalRun) -> None:
     if run.resumed:
-        saved = count(len(run._steps.attempt.fold.results), "step")
+        saved = count(len(run.attempt.fold.results), "step")
         say(f"Resuming the run {run.id!r}, with {saved} saved.")
     else:
         say_starting(run.id)
 
 
-def _report(engine: Engine, run: Run) -> None:
+def _report(engine: Engine, run: InternalRun) -> None:
     from stateward.cli.commands.runs import described
 
-    with engine.main.lock:
-        row = engine.main.fold.run(run.id)
-    if row:
+    if row := engine.run_row(run.id):
         show_json({**described(row), "resumed": run.resumed, "head": str(engine.main.head())})

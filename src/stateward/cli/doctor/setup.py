@@ -82,7 +82,7 @@ def _check_back_end(engine: Engine) -> Iterator[Finding]:
             "It is a file, which a hosted runner loses when the job ends.",
             "state_persistence: {engine: git}   # in .github/stateward.yml",
         )
-    if engine.log.journal:
+    if engine.log.read_only:
         yield Finding("ok", "permission", "This job only proposes, and needs no write access.")
     elif url.startswith("artifact:") and runtime.in_actions() and not results.available():
         yield Finding("problem", "token", results.NO_RUNTIME_TOKEN)

@@ -25,8 +25,8 @@ from stateward.log.records import Pin
 from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext, Finding, GovernedState, StateMetadata
 from stateward.memory.validators import outside_workspace
+from stateward.runs.internal import InternalRun
 from stateward.runs.manager import Opening
-from stateward.runs.run import Run
 from stateward.values import check_name
 
 Value = str | int | float | bool | list[Any] | dict[str, Any] | None
@@ -108,7 +108,7 @@ class Session:
         self._caller = AgentContext(caller.agent, caller.session or run or "")
         self._given: dict[Pin, None] = {}
         self._generations: dict[str, int] = {}
-        self._run: Run | None = None
+        self._run: InternalRun | None = None
         self._recalled = False
         job = [os.environ.get(name) for name in ("GITHUB_REPOSITORY", "GITHUB_RUN_ID")]
         self._source = f"github-run:{job[0]}/{job[1]}" if all(job) else f"mcp:{run or _random()}"
@@ -184,12 +184,7 @@ class Session:
 
     def _checkpoint(self, call: Checkpoint) -> dict[str, Any]:
         run = self._open()
-        steps = run._steps
-        for pin in self._given:
-            steps.reliance.given.setdefault(pin, "")
-        # A run numbers its checkpoints by replay. A client is not replayed: its next one is new.
-        run._checkpoints.skip_to_newest()
-        run.checkpoint(call.value, critical=True)
+        run.add_checkpoint(call.value, self._given)
         if call.done:
             self._leave(finish=True)
         return {"run": run.id, "done": call.done}
@@ -198,9 +193,7 @@ class Session:
         engine = self._engine
         engine.gate.catch_up()
         name = self._run.id if self._run else engine.runs.name_for(self._named, self._series)
-        with engine.main.lock:
-            known = engine.main.fold.run(name)
-        if not known or not engine.runs.read(name).fold.checkpoints:
+        if not engine.run_row(name) or not engine.runs.read(name).fold.checkpoints:
             return {"resumed": False}
         run = self._open()
         try:
@@ -209,7 +202,7 @@ class Session:
             if self._series:  # Or it would stand in the way of every later job.
                 self._leave(finish=True)
             raise StateSourceInvalidError(f"{pause.message} Start the task afresh.") from pause
-        self._given.update(dict.fromkeys(run._steps.reliance.given))
+        self._given.update(dict.fromkeys(run.given))
         return {"resumed": True, "run": run.id, "value": value}
 
     def _expected(self, key: str, asked: int | None) -> int:
@@ -219,8 +212,7 @@ class Session:
         """A named run records it first, so that restarting the server sheds no lineage."""
         if self._named and pin not in self._given:
             run = self._open()
-            steps = run._steps
-            run.step(f"load {_random()}", lambda: steps.frame().rely([pin], ""), critical=True)
+            run.step(f"load {_random()}", lambda: run.rely_on(pin), critical=True)
         self._given[pin] = None
 
     def _recall(self) -> None:
@@ -232,20 +224,20 @@ class Session:
                 pass
             self._recalled = True
 
-    def _open(self) -> Run:
+    def _open(self) -> InternalRun:
         if not self._run:
             opening = Opening(
                 name=self._named, series=self._series, finish=False, lineage="run", share="any"
             )
-            run = Run(self._engine.runs, opening)
-            run._begin()  # Not `with`: the calls come on many threads, outside any one scope.
+            run = InternalRun(self._engine.runs, opening)
+            run.begin()  # Not `with`: the calls come on many threads, outside any one scope.
             self._run = run
         return self._run
 
     def _leave(self, *, finish: bool) -> None:
         if run := self._run:
-            self._run, run._opening.finish = None, finish
-            run._end(None)
+            self._run = None
+            run.end(finish=finish)
 
 
 def _allowed(source: str) -> str:
