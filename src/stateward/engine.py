@@ -21,6 +21,7 @@ from stateward.memory.client import GovernedStateClient
 from stateward.memory.gate import Gate
 from stateward.memory.index import SCHEMA_VERSION, Index, RunRow
 from stateward.stores.protocol import StateStoreClient
+from stateward.stores.sqlite import SqliteStore
 from stateward.values import check_name
 
 if TYPE_CHECKING:
@@ -106,7 +107,9 @@ class Engine:
         # One `artifact:` URL means another history in each workflow, branch and full re-run.
         if not self.url or not self._store.guarantees.arbitrates:
             return ""
-        place = getattr(self._store, "path", None) or local.place_of(self.url)
+        place = (
+            self._store.path if isinstance(self._store, SqliteStore) else local.place_of(self.url)
+        )
         stem = local.stem(place, self._namespace, Actor.from_environment().repository)
         return stem and f"{stem}.{SCHEMA_VERSION}.db"
 

@@ -100,6 +100,11 @@ class State:
             self._opened.__exit__(kind, error, traceback)
 
 
+def engine_of(state: State) -> Engine:
+    """For Stateward's own packages, to which a user passes the handle."""
+    return state._engine
+
+
 def open(
     store: str | StateStoreClient | None = None,
     *,

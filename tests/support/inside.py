@@ -1,6 +1,5 @@
 """The one place where tests reach past the public interface."""
 
+from stateward.state import engine_of
 
-def engine_of(state):
-    """The wiring behind a handle: its log, its main stream, its gate and its runs."""
-    return state._engine
+__all__ = ["engine_of"]

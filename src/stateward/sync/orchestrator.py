@@ -19,7 +19,7 @@ from stateward.errors import (
 )
 from stateward.github.client import RateLimitedError
 from stateward.log.records import Event
-from stateward.state import State
+from stateward.state import State, engine_of
 from stateward.sync import keys, messages, settings
 from stateward.sync.broker import Broker
 from stateward.sync.courier import Courier, note
@@ -38,7 +38,7 @@ class Orchestrator:
     """Reads its settings from `sync:` in the config, and its key from STATEWARD_SYNC_KEY."""
 
     def __init__(self, state: State, *, key: str = "", _network: Network | None = None) -> None:
-        self._engine = state._engine
+        self._engine = engine_of(state)
         self._clock = self._engine.log.clock
         self._settings = settings.load(self._engine.config)
         self._key = key

@@ -27,7 +27,7 @@ from stateward.runs.attempt import Attempt
 from stateward.runs.holders import is_dead
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
-from stateward.state import State
+from stateward.state import State, engine_of
 from stateward.sync import keys, messages, settings
 from stateward.sync.actions import Actions, Deed, Part, RepositoryActions
 from stateward.sync.broker import Broker
@@ -51,7 +51,7 @@ class Receiver:
         _network: Network | None = None,
         _actions: Actions | None = None,
     ) -> None:
-        self._engine = state._engine
+        self._engine = engine_of(state)
         self._clock = self._engine.log.clock
         self._settings = settings.load(self._engine.config)
         self._key = key

@@ -1,5 +1,5 @@
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from msgspec.structs import asdict
@@ -8,12 +8,11 @@ from stateward._util.clock import iso
 from stateward._util.wording import count
 from stateward.cli.options import as_json, not_empty, tag_option, with_caller, with_engine
 from stateward.cli.output import progress, say, say_written, show, show_json, show_table
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError, StateNotFoundError
+from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext, Finding, ReadPolicy
 from stateward.values import MAX_VALUE_BYTES, check_name, to_json
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 generation_option = click.option(
     "--if-generation",
@@ -47,7 +46,7 @@ def command() -> None:
 @as_json
 @with_engine
 @with_caller
-def save(engine: "Engine", key: str, file: str, as_json: bool, **options: Any) -> None:
+def save(engine: Engine, key: str, file: str, as_json: bool, **options: Any) -> None:
     """Save the JSON in FILE, or on standard input, as a fact.
 
     \b
@@ -80,7 +79,7 @@ def save(engine: "Engine", key: str, file: str, as_json: bool, **options: Any) -
 @with_engine
 @with_caller
 def load(
-    engine: "Engine",
+    engine: Engine,
     key: str,
     at: str | None,
     allow_stale: bool,
@@ -122,7 +121,7 @@ def load(
 @with_engine
 @with_caller
 def list_(
-    engine: "Engine",
+    engine: Engine,
     prefix: str,
     source: str | None,
     everything: bool,
@@ -136,8 +135,6 @@ def list_(
     Example:
       stateward state list order: --all
     """
-    from stateward.memory.survey import Survey
-
     found = list(Survey(engine.gate, context).findings(prefix, source=source, held=held))
     wanted = ("held",) if held else ("released", "held", "unconfirmed")
     shown = [finding for finding in found if everything or finding.status in wanted]
@@ -151,7 +148,7 @@ def list_(
 @as_json
 @with_engine
 @with_caller
-def history(engine: "Engine", key: str, as_json: bool, context: AgentContext) -> None:
+def history(engine: Engine, key: str, as_json: bool, context: AgentContext) -> None:
     """List a key's versions, with the values that the gate still releases.
 
     \b
@@ -171,7 +168,7 @@ def history(engine: "Engine", key: str, as_json: bool, context: AgentContext) ->
 @as_json
 @with_engine
 @with_caller
-def explain(engine: "Engine", key: str, as_json: bool, context: AgentContext) -> None:
+def explain(engine: Engine, key: str, as_json: bool, context: AgentContext) -> None:
     """Show a fact's source, lineage, rule and the gate's verdict.
 
     \b
@@ -206,7 +203,7 @@ def explain(engine: "Engine", key: str, as_json: bool, context: AgentContext) ->
 @with_engine
 @with_caller
 def diff(
-    engine: "Engine",
+    engine: Engine,
     key: str,
     old: int | None,
     new: int | None,
@@ -219,8 +216,6 @@ def diff(
     Example:
       stateward state diff plan 1 3
     """
-    from stateward.memory.survey import Survey
-
     comparison = Survey(engine.gate, context).compare(check_name(key, "key"), old, new)
     show_json(comparison) if as_json else show("\n".join(comparison.lines) or "No difference.")
 
@@ -230,7 +225,7 @@ def diff(
 @generation_option
 @with_engine
 @with_caller
-def delete(engine: "Engine", key: str, **options: Any) -> None:
+def delete(engine: Engine, key: str, **options: Any) -> None:
     """Delete a fact. Its history stays; `erase` removes that too.
 
     \b
@@ -246,7 +241,7 @@ def delete(engine: "Engine", key: str, **options: Any) -> None:
 @click.option("--source", required=True, metavar="ID", help="The source whose value stands.")
 @with_engine
 @with_caller
-def resolve(engine: "Engine", key: str, source: str, context: AgentContext) -> None:
+def resolve(engine: Engine, key: str, source: str, context: AgentContext) -> None:
     """Settle a held key, on which sources disagree.
 
     \b
@@ -261,7 +256,7 @@ def resolve(engine: "Engine", key: str, source: str, context: AgentContext) -> N
 @command.command()
 @click.argument("key")
 @with_engine
-def erase(engine: "Engine", key: str) -> None:
+def erase(engine: Engine, key: str) -> None:
     """Remove every value that a key has had, for good. The chain still verifies.
 
     What a run recorded after it saw the value goes too. Facts derived from it are withheld.
