@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.cli import STATEWARD, cli, cli_json
 from support.inside import engine_of
-from support.settings import KEY
+from support.settings import KEY, configure
 
 import stateward
 from stateward import GovernedState, StateMetadata
@@ -205,6 +205,15 @@ def test_processes_that_start_together_share_one_index(index):
     made = index.stat()
     assert cli_json("state", "load", "k1")["generation"] == 4
     assert os.path.samestat(made, index.stat())
+
+
+def test_without_a_cache_steps_that_would_wait_for_an_interval_are_stored_at_once(monkeypatch):
+    Path("a-file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("a-file"))
+    configure("state_persistence: {checkpoint_interval: 10m}")
+    with stateward.open() as state, state.run("r") as run:
+        run.step("first", int)
+        assert "Finish step 'first'" in cli("logs", "r").stdout
 
 
 def test_one_in_an_earlier_layout_is_removed(index):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+from stateward.errors import StateServiceUnavailableError
 from stateward.log import records as kinds
 from stateward.log.journal import Journal
 from stateward.log.records import Record
@@ -47,16 +48,22 @@ class IntervalWriter(Writer):
             return super().record(record)
         self._lease.hold()
         with self._lock:
-            self._spool_up([record])
-            self.keep([record])
-            self._flush_after(interval)
+            if self._spool_up([record]):
+                self.keep([record])
+                return self._flush_after(interval)
+        super().record(record)
 
-    def _spool_up(self, records: Sequence[Record[Any]]) -> None:
+    def _spool_up(self, records: Sequence[Record[Any]]) -> bool:
+        """False if the cache is full or read-only. Then the records must go to the store now."""
         owed = self._owed[:]
-        self._file = self._file or self._spool(self._lease.epoch)
-        self._file.append(self._stream.name, "", [*owed, *records])
+        try:
+            self._file = self._file or self._spool(self._lease.epoch)
+            self._file.append(self._stream.name, "", [*owed, *records])
+        except (OSError, StateServiceUnavailableError):
+            return False
         with self._stream.lock:
             del self._owed[: len(owed)]
+        return True
 
     def _append(self, decide: Decision) -> None:
         with self._lock:
@@ -90,8 +97,8 @@ class IntervalWriter(Writer):
         due = bool(coalescing and self._timer and not interval)
         if interval and self._owed:
             with self._lock:
-                self._spool_up([])
-        elif not interval and (self._file or self._owed):
+                interval = interval if self._spool_up([]) else 0
+        if not interval and (self._file or self._owed):
             self.flush()  # Its facts may come from steps that are still waiting.
         with coalescing() if coalescing and (interval or due) else nullcontext():
             standing = self._commit_facts(result, writes)
