@@ -1,6 +1,7 @@
 """Children of a process that has a store open, however they are started."""
 
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ import pytest
 from support.cli import cli, cli_json, process
 from support.git import bare
 from support.servers import use
+
+import stateward
 
 METHODS = ["fork", "spawn", "forkserver"]
 
@@ -50,6 +53,24 @@ def pooled(start):
 def main(run):
     run.step("note", lambda: run.memory.put("note", 0, source="s") and None)
     print([run.step("pooled", pooled, 1), pooled(3)])
+"""
+
+BORROWS = """
+import os, signal, sys, stateward
+with stateward.open() as state, state.run("r") as run:
+    def forks():
+        if not (child := os.fork()):
+            try:
+                run.step("in the child", int)
+            except stateward.InvalidInputError:
+                os.kill(os.getpid(), signal.SIGTERM)
+            os._exit(0)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    run.step("unsaved", int)
+    print(forks(), run.step("forks", forks))
+    if not (child := os.fork()):
+        sys.exit()
+    print(os.waitpid(child, 0)[1], run.step("last", int))
 """
 
 
@@ -96,3 +117,18 @@ def test_a_pool_works_in_and_out_of_a_step_and_opens_the_runs_store(method):
     done = process("run", "job.py", "--run", "r", *options, "--", method)
     assert json.loads(done.stdout) == [5, 25] and "Traceback" not in done.stderr
     assert keys(*options) == {"note", *(f"worker/{number}" for number in range(1, 5))}
+
+
+def test_a_child_has_neither_the_run_nor_its_signal_handlers(monkeypatch):
+    Path("c.yml").write_text("state_persistence: {checkpoint_interval: 10m}")
+    monkeypatch.setenv("STATEWARD_CONFIG", "c.yml")
+    assert python(BORROWS) == ["-15", "-15", "0", "0"]
+    [run] = cli_json("runs")
+    assert (run["status"], run["steps"]) == ("finished", 3) and keys() == set()
+
+
+def test_a_handle_says_why_it_cannot_be_sent_to_a_worker():
+    with stateward.open() as state, state.run("r") as run:
+        for handle in (state, state.memory, run):
+            with pytest.raises(TypeError, match="handle of its own"):
+                pickle.dumps(handle)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from stateward._observe import telemetry
 from stateward._observe.notify import Notifier
+from stateward._util import forks
 from stateward._util.clock import Clock
 from stateward.errors import (
     InvalidInputError,
@@ -64,6 +65,8 @@ class Log:
         self._keys: Keys | None = None
         self._identified = False
         self._preparing = threading.RLock()
+
+    __reduce__ = forks.refuse_pickling
 
     def stream(self, name: str, fold: F, base: Base | None = None) -> Stream[F]:
         """In a read-only job, `base` is where the store's own state is kept: see `Overlay`."""

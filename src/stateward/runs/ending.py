@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from stateward._observe import telemetry
+from stateward._util import forks
 from stateward._util.redact import storable, summary
 from stateward.errors import RunFencedError, RunPausedError, StateUnavailableError, StatewardError
 from stateward.log.records import RunStatus
@@ -27,7 +28,7 @@ def end(
     """Raises if the run did not end as its code thinks: a pause was swallowed, or doubt is left."""
     attempt = steps.attempt
     error = None if isinstance(raised, SystemExit) and not raised.code else raised
-    if isinstance(error, RunFencedError):
+    if isinstance(error, RunFencedError) or forks.inherited(attempt):
         return
     if (stopped := steps.replay.stopped) and not _is_interruption(error):
         error = error if isinstance(error, RunPausedError) else stopped

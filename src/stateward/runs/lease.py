@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from stateward._util import forks
 from stateward.errors import RunFencedError, StateRefusedError, StatewardError
 from stateward.log import records as kinds
 from stateward.log.records import Record, RunState, RunStatus
@@ -30,6 +31,7 @@ class Lease:
         self._attempt = attempt
         self._main, self._stream, self._fold = attempt.main, attempt.stream, attempt.fold
         self._lock = threading.RLock()
+        forks.confine(self, attempt, attempt.stream)  # A forked child does not hold it.
 
     def take(self, *, upkeep: bool = False, reason: str = "") -> None:
         """`upkeep` is for work on the run's record, which an ended run allows too."""
