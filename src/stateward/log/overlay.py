@@ -8,6 +8,7 @@ from stateward.log.commit import Commit
 from stateward.log.fold import Base, Cursor, FoldLostError
 from stateward.log.journal import Entry, Journal
 from stateward.log.records import Record
+from stateward.log.screening import screen
 from stateward.log.stream import Decision, F, Home, Stream
 
 
@@ -83,6 +84,7 @@ class Overlay(Stream[F]):
                 self._rebase()
                 if not (records := decide()):
                     return None
+                screen(self.name, records, sealed=bool(self._codec.masters))
                 self._journal.append(self.name, str(self.fold.cursor()), records)
                 self._rebase()
                 header = self._journal.entries(self.name)[-1].records[0].header

@@ -45,8 +45,10 @@ def screen(stream: str, records: Iterable[Record[Any]], *, sealed: bool) -> None
             case kinds.RunState(status="running"):
                 refuse_secrets([record.run, payload.series], "The run's id or series")
             case kinds.Proposal():
+                refuse_secrets([record.step], "The proposal's name")
                 _refuse_in_json(payload.arguments, f"The {payload.kind} that is proposed")
             case kinds.Approval(answer=""):
+                refuse_secrets([record.step], "The approval's name")
                 _refuse_in_json(payload.action, "The action to approve")
             case kinds.Event() if stream.startswith("data/"):
                 _refuse_in_json(payload.data, "The state to save")
