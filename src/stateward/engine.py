@@ -158,10 +158,13 @@ class Engine:
         """Keeps a cold start as cheap as the live state, also for those who never run `gc`."""
         from stateward.log.compaction import compact, overdue
 
+        store = self.log.backend.guarantees
+        # On git each commit is an uncompressed file, and every new runner downloads them all.
+        least = 200 if store.versioned else 500
         try:
             with self.main.lock:
-                due = overdue(self.main.head(), self.main.fold.size)
-            if due and self.log.backend.guarantees.arbitrates:
+                due = overdue(self.main.head(), self.main.fold.size, least)
+            if due and store.arbitrates:
                 compact(self.log, MAIN, Index, rewrite=False)
         except StatewardError as error:
             telemetry.logger("log").info("No snapshot was taken: %s", error)

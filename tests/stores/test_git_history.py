@@ -193,4 +193,4 @@ def test_a_sweep_that_was_killed_is_finished_by_the_next(remote, monkeypatch):
     assert len(deleted) == 12
     cli("gc")
     assert VALUE not in objects(remote)
-    assert not git(remote, "fsck", "--unreachable")
+    assert "commit" not in git(remote, "fsck", "--unreachable")

@@ -120,7 +120,7 @@ def _fate(record: Record[Any], judge: Callable[[Record[Any]], Keep]) -> Keep:
     return "live" if isinstance(record.payload, Applied) else judge(record)
 
 
-def overdue(cursor: Cursor, live: Callable[[], int]) -> bool:
+def overdue(cursor: Cursor, live: Callable[[], int], least: int = 500) -> bool:
     """Waiting until the tail outgrows the live state keeps the total cost linear."""
     tail = cursor.position - cursor.compacted
-    return tail > 500 and tail > live() // 2
+    return tail > least and tail > live() // 2

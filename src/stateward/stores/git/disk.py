@@ -24,6 +24,8 @@ no process to tidy up or to list borrowed refs. `tidy` merges the packs."""
 _MOST_PACKS = 32
 _STALE_LOCK_SECONDS = 10
 _STALE_PACKED_REFS_SECONDS = 120
+_FLOOR_BYTES = 32
+"""A floor's file is only a number, which a writer that comes through a server may be reusing."""
 _DROPPED = "stateward-dropped-"
 _REPACK = ("repack", "-d", "-l", "-n", "-q", "--no-write-bitmap-index")
 
@@ -87,7 +89,10 @@ class Disk:
                 self._run("commit-graph", "write", "--reachable")
             dead -= self._objects("--all", "--reflog", "--indexed-objects")
             for oid in dead:
-                (self._path / "objects" / oid[:2] / oid[2:]).unlink(missing_ok=True)
+                with suppress(FileNotFoundError):
+                    file = self._path / "objects" / oid[:2] / oid[2:]
+                    if file.stat().st_size > _FLOOR_BYTES:
+                        file.unlink()
             for done in (listing, *notes):
                 done.unlink()
 

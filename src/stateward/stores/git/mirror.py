@@ -56,6 +56,7 @@ _SETTINGS = [
     ("gc.auto", "0"),
     ("maintenance.auto", "false"),
     ("fetch.writecommitgraph", "false"),
+    ("fetch.prunetags", "false"),
     ("push.gpgsign", "false"),
     ("push.negotiate", "false"),
     ("protocol.version", "2"),

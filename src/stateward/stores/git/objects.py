@@ -80,9 +80,9 @@ class Objects:
         if not os.path.exists(path):
             with suppress(FileExistsError):
                 os.mkdir(os.path.dirname(path))
-            # A kill must not leave half an object under its name.
-            with open(draft := f"{self._path}/draft", "wb") as file:
-                file.write(zlib.compress(content, 1 if len(content) < 1_000_000 else 0))
+            # A kill must not leave half an object under its name. The push compresses it.
+            with open(draft := f"{path}.new", "wb") as file:
+                file.write(zlib.compress(content, 0))
             os.replace(draft, path)
         return oid
 
