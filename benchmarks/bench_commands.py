@@ -83,7 +83,7 @@ STORES = {
             (LINEAR, "verify"),
             (LINEAR, "copy sqlite:///.stateward/state.db all.stateward"),
             (LINEAR, "copy all.stateward sqlite:///copy.db"),
-            (LINEAR, "gc"),
+            (LINEAR, "gc --older-than 0"),
         ],
     ),
     "steps": (
@@ -98,7 +98,7 @@ STORES = {
             (CONSTANT, "step build --run long -- true"),
             (LINEAR, "resolve long --redo work#{half}"),
             (CONSTANT, "resolve long --abandon"),
-            (LINEAR, "gc"),
+            (LINEAR, "gc --older-than 0"),
         ],
     ),
     "proposals": (

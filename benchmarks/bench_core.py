@@ -206,7 +206,7 @@ def measure(engine):
         figures["on disk, MB"] = megabytes(folder)
         if engine.startswith("Stateward"):
             Path(folder, "keep.yml").write_text(f"state: {{retention_steps: {keep(engine)}}}")
-            gc = ["gc", "--store", "sqlite:///state.db", "--config", "keep.yml"]
+            gc = ["gc", "--older-than=0", "--store", "sqlite:///state.db", "--config", "keep.yml"]
             spawn(folder, sys.executable, "-m", "stateward", *gc)
             figures["after gc, MB"] = os.path.getsize(f"{folder}/state.db") / 1e6
     with tempfile.TemporaryDirectory() as folder:

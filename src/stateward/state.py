@@ -77,7 +77,7 @@ class State:
 
         return verify(self._engine, [heads] if isinstance(heads, str) else heads)
 
-    def gc(self, *, older_than: Duration = 0) -> "Collected":
+    def gc(self, *, older_than: Duration = "30d") -> "Collected":
         """Records expiry, applies retention to runs that are at least that old, and compacts."""
         from stateward.upkeep.gc import gc
 

@@ -153,7 +153,7 @@ def test_after_a_redo_new_work_is_shown_and_an_old_effect_is_not(how):
     job()
     assert shown()["echo#1"] == "corrected"
     assert not any(SECRET in text for text in everything("--values"))
-    cli("gc")
+    cli("gc", "--older-than=0")
     assert not any(SECRET in text for text in everything("--values"))
 
 
@@ -178,7 +178,7 @@ def test_retention_does_not_forget_what_the_remaining_steps_may_hold():
         value = in_a_step(run)
         for _ in range(8):
             run.step("echo", str, value)
-    cli("gc")
+    cli("gc", "--older-than=0")
     assert len(shown()) == 5
     cli("source", "revoke", "crm")
     assert shown() == {}

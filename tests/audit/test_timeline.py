@@ -130,7 +130,7 @@ class TestSavedByResuming:
 
     def test_gc_is_not_an_attempt_that_saved_anything(self):
         self.work(FakeClock(), 8, stop=False)
-        cli("gc")
+        cli("gc", "--older-than=0")
         found = report()
         assert [a["outcome"] for a in found["attempts"]] == ["finished", "upkeep"]
         assert (found["saved"]["steps"], found["run"]["steps"]) == (0, 8)
@@ -164,7 +164,7 @@ def test_earlier_pauses_and_refusals_outlive_compaction_and_the_index(
     assert [e["summary"][:6] for e in before if e["key"] == "note"] == ["Save '", "Delete"]
     assert any("first trouble" in entry["summary"] for entry in before)
 
-    cli("gc")
+    cli("gc", "--older-than=0")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
     assert [entry for entry in lines("order") if entry["kind"] != "upkeep"] == before
 
@@ -233,7 +233,7 @@ def test_follow_prints_as_the_run_goes_and_ends_with_it():
         seen = [json.loads(follower.stdout.readline()) for _ in range(2)]
         run.step("second", lambda: run.memory.put("key", 1, source="me") and None)
         seen += [json.loads(follower.stdout.readline()) for _ in range(2)]
-        cli("gc")
+        cli("gc", "--older-than=0")
         run.step("third", int)
     seen += map(json.loads, follower.communicate()[0].splitlines())
     assert follower.returncode == 0

@@ -76,7 +76,7 @@ WHAT_IS_LEFT = {
 def test_a_killed_run_does_only_what_was_left(fixture, collected):
     stored, name = Stored(fixture), fixture.removesuffix("-compacted")
     if collected:
-        cli("gc")
+        cli("gc", "--older-than=0")
     cli(*commands.python(name))
     assert stored.new_work() == WHAT_IS_LEFT[fixture]
     assert_finished(name)

@@ -72,7 +72,7 @@ def fill(url, command):
         state.erase("erased")
         with suppress(OSError), state.run("order") as run:
             order(run)
-        state.gc()
+        state.gc(older_than=0)
     if os.environ["STATE_ENCRYPTION_KEY"]:
         os.environ.update(STATE_ENCRYPTION_KEY=KEYS[1], STATE_ENCRYPTION_OLD_KEYS=KEYS[0])
         command("key", "rotate", "--store", url)

@@ -89,7 +89,7 @@ def _use(store):
                 state.memory.release_state_for_use(key)
         state.memory.list_states()
         state.memory.put("later", 1, source="a source of its own")
-        state.gc()
+        state.gc(older_than=0)
         state.verify()
 
 
@@ -208,7 +208,7 @@ def archives(data):
 def _archive_samples():
     with _open(store := Store()) as state, tempfile.TemporaryDirectory() as folder:
         state.memory.put("a", sha256().hexdigest(), source="s")
-        state.gc()
+        state.gc(older_than=0)
         with archive_file.writing(path := os.path.join(folder, "archive")) as target:
             copy.copy(store, target)
         return [Path(path).read_bytes()]

@@ -42,7 +42,7 @@ def verified(url, **options):
 
 def gc(url):
     with stateward.open(url) as state:
-        state.gc()
+        state.gc(older_than=0)
 
 
 def fill(url=A):
@@ -51,7 +51,7 @@ def fill(url=A):
         state.memory.put("old", "compacted", source="test")
         with state.run("订单/1") as run:
             run.step("step", str, "recorded")
-        state.gc()
+        state.gc(older_than=0)
         state.memory.put("new", "in the tail", source="test")
     put(url, "old", "another namespace", namespace="team")
 

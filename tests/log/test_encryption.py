@@ -44,7 +44,7 @@ def test_nothing_readable_reaches_the_store_or_the_cache(use):
     use(KEY)
     seen = []
     assert work(lambda: seen.extend(leaked())) == (b"secret-file", "secret-value", "secret-value")
-    cli("gc")
+    cli("gc", "--older-than=0")
     assert seen == leaked() == []
 
 

@@ -35,7 +35,7 @@ def test_verify_does_not_take_an_attachment_that_gc_has_just_dropped_for_a_lost_
         if stream.startswith("blobs/"):
             store.heal()
             with stateward.open(URL) as other:
-                other.gc()
+                other.gc(older_than=0)
 
     store.fault = collect
     with stateward.open(store) as state:

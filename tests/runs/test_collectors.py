@@ -17,10 +17,10 @@ def test_the_slower_of_two_collectors_does_not_let_a_thinned_run_start_again():
         if method == "save":
             store.heal()
             with stateward.open(URL) as other:
-                other.gc()
+                other.gc(older_than=0)
 
     store.fault = overtake
     with stateward.open(store) as state:
-        state.gc()
+        state.gc(older_than=0)
         with pytest.raises(StateRefusedError, match="thinned"), state.run("r"):
             pass

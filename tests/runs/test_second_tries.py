@@ -64,7 +64,7 @@ def test_an_effect_that_is_tried_again_after_a_checkpoint_is_not_repeated(collec
             work(run)
             raise run.pause("as a kill would")
         if collected:
-            state.gc()
+            state.gc(older_than=0)
         with state.run("r") as run:
             work(run)
             assert len(charges) == 1
@@ -112,7 +112,7 @@ def test_waiting_checkpoints_that_landed_are_not_stored_again_after_gc(store, sa
             run._steps.attempt.writer.flush()
         store.heal()
         with stateward.open(store) as collector:
-            collector.gc()
+            collector.gc(older_than=0)
         if same_process:
             run._steps.attempt.writer.flush()
         with stateward.open(store) as later, later.run("r") as resumed:
@@ -130,7 +130,7 @@ def test_a_read_only_job_runs_no_step_again_of_a_run_that_is_thinned_as_it_opens
     def collect_first(method, stream, landed):
         if stream.startswith("runs/"):
             store.heal()
-            trusted.gc()
+            trusted.gc(older_than=0)
 
     ran = []
     configure("state: {retention_steps: 1}")

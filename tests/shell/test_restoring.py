@@ -154,7 +154,7 @@ class TestFromAReadOnlyJob:
         setup = ("setup", f"echo A=b >> ${variable}")
         propose(*setup)
         os.remove("given")
-        cli("gc")
+        cli("gc", "--older-than=0")
         assert variable in step(*setup, status=75).stderr
         assert lines("given") == []
         propose(*setup)

@@ -132,7 +132,7 @@ def test_a_later_step_shares_chunks_also_after_gc():
     before = len(stored_bytes())
     step("edit", "echo more >> large", "--path", "large", "--finish")
     assert len(stored_bytes()) - before < 1_000_000
-    cli("gc")
+    cli("gc", "--older-than=0")
     os.remove("large")
     step("edit", "echo more >> large", "--path", "large")
     assert Path("large").read_bytes() == data + b"more\n"

@@ -138,7 +138,7 @@ class Job:
 
     def gc(self):
         with self.doing("gc"):
-            self.state.gc()
+            self.state.gc(older_than=0)
             self.world.counts["collections"] += 1
 
     def snapshot(self):

@@ -18,7 +18,7 @@ def there_and_back(url):
         state.memory.put("old", "compacted", source="test")
         with state.run("order") as run:
             run.step("step", str, "recorded")
-        state.gc()
+        state.gc(older_than=0)
         state.memory.put("large", large, source="test")
         head = state.verify().head
     assert cli_json("copy", HOME, url)["heads"] == {"main": head}

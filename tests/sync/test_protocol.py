@@ -78,7 +78,7 @@ def test_a_replay_does_nothing_even_after_gc():
     world.drain()
     for name in world.names:
         with world.open(name) as state:
-            state.gc()
+            state.gc(older_than=0)
     world.receive(*request)
     world.drain()
     world.command(lambda hub: hub.compensate("x"))

@@ -49,8 +49,8 @@ def test_a_cold_start_after_gc_has_lineage_generations_and_revocations():
     with stateward.open(store) as state:
         populate(state)
         head = state.verify().head
-        state.gc()
-        state.gc()
+        state.gc(older_than=0)
+        state.gc(older_than=0)
         state.verify([head])
     check(store)
     with stateward.open(store) as state:
@@ -69,11 +69,11 @@ def test_gc_can_be_killed_at_any_call():
         store = Faulty(f"{number}.db")
         store.fail_at(number, Killed(), lasting=True)
         try:
-            stateward.open(store).gc()
+            stateward.open(store).gc(older_than=0)
         except Killed:
             store.heal()
             check(store)
-            stateward.open(store).gc()
+            stateward.open(store).gc(older_than=0)
         store.heal()
         check(store)
         assert len(store.list("blobs/")) <= 4
@@ -121,8 +121,8 @@ def test_writers_carry_on_during_compaction_and_a_stalled_one_reuses_no_position
                 writer.memory.put("k", next(numbers), source="s")
 
         store.fault = write_meanwhile
-        collector.gc()
-        collector.gc()
+        collector.gc(older_than=0)
+        collector.gc(older_than=0)
         last = next(numbers)
         assert stalled.memory.put("k", last, source="s").metadata.generation_id == last + 1
     with stateward.open(other) as state:
@@ -158,7 +158,7 @@ def test_retention_thins_an_ended_run_and_then_refuses_its_id():
     with stateward.open() as state:
         populate(state)
         assert state.gc(older_than="1d").dropped_payloads == 0
-        state.gc()
+        state.gc(older_than=0)
         fold = engine_of(state).runs.read("r").fold
         assert (list(fold.results), sorted(fold.checkpoints)) == (["n#7", "n#8", "e#1"], [6, 7, 8])
         with pytest.raises(StateRefusedError, match="never run again"):
@@ -175,13 +175,13 @@ def test_an_open_run_keeps_all_that_replay_needs_and_goes_on_after_gc():
             run.step("n", calls.append, number)
             run.checkpoint(list(range(number)))
             if number == 8:
-                cli("gc")
+                cli("gc", "--older-than=0")
 
     with stateward.open() as state:
         with pytest.raises(RunPausedError), state.run("r") as run:
             work(run, 10)
             raise run.pause("a break")
-        cli("gc")
+        cli("gc", "--older-than=0")
         with state.run("r") as run:
             work(run, 12)
             assert run.restore() == list(range(11))
@@ -227,7 +227,7 @@ def test_erasure_reaches_archived_history_and_can_be_killed_at_any_call():
             state.memory.put("address", value, source="s")
         with state.run("r") as run:
             run.step("read", lambda: run.memory.get_state("address").value)
-        state.gc()
+        state.gc(older_than=0)
     for number in itertools.count(1, 2):
         os.mkdir(folder := str(number))
         store = Faulty(shutil.copy("start.db", folder))
@@ -252,6 +252,6 @@ def test_erasure_finds_a_value_in_an_effect_that_outlived_a_redo():
             address = run.step("read", lambda: run.memory.get_state("address").value)
             run.effect("ship", lambda idempotency_key: address)
         cli("resolve", "r", "--redo", "read")
-        state.gc()
+        state.gc(older_than=0)
         state.erase("address")
     assert b"Secret Lane" not in on_disk(".stateward")

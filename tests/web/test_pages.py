@@ -95,7 +95,7 @@ def test_a_git_store_is_read_and_settled_and_its_outage_shows_no_value(tmp_path)
 
 def test_a_new_machine_sees_history_and_lineage_after_gc(monkeypatch, tmp_path):
     furnish()
-    cli("gc")
+    cli("gc", "--older-than=0")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "elsewhere"))
     with visiting() as visitor:
         assert "takes down 4 facts" in visitor.get("/source", id="risk_check_9", revoke=1)

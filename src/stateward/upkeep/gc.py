@@ -1,21 +1,29 @@
 """Recording expiry, applying retention, and compacting."""
 
+from contextlib import nullcontext, suppress
 from typing import Any
 
-from msgspec import Struct
+import msgspec
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from stateward._util.wording import count
 from stateward.engine import Engine
 from stateward.errors import StateAccessDeniedError
+from stateward.log.backend import CompactedError
+from stateward.log.commit import Commit
 from stateward.log.compaction import compact, is_compact
 from stateward.log.log import MAIN
-from stateward.log.records import Pin, Record, Withdrawal
+from stateward.log.records import Event, Fact, Record, RunState, Source, Withdrawal
+from stateward.memory.index import RunRow
 from stateward.runs import retention
 from stateward.runs.attempt import Attempt
-from stateward.upkeep.history import drop_history
+from stateward.upkeep.history import drop_history, versioned
 from stateward.upkeep.streams import Progress, fold_of
+from stateward.upkeep.timeline import Stamp, Timeline
 
 _BATCH = 5000
+_RECEIPT = "collected"
 
 
 class Collected(Struct):
@@ -26,23 +34,76 @@ class Collected(Struct):
     """What it had to leave, and why."""
 
 
-def gc(engine: Engine, older_than: float = 0, progress: Progress | None = None) -> Collected:
+class _Past:
+    """What `gc` needs from the history of `main`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._actor, self._now = engine.log.actor, engine.log.clock.now()
+        self._stamps: list[Stamp] = []
+        self.sources: dict[str, int] = {}
+        self.runs: dict[str, int] = {}
+        """The position at which each source and each run last changed."""
+        self.receipts: dict[str, str] = {}
+        """How each run stood when a `gc` finished with it."""
+        self.doubted = 0
+        for commit in engine.main.history():
+            self._note(commit)
+        self._timeline = Timeline(self._stamps, self._now)
+
+    def has_passed(self, moment: float | None, position: int) -> bool:
+        if moment is None or moment > self._now:
+            return False
+        passed = self._timeline.has_passed(moment, position)
+        self.doubted += not passed
+        return passed
+
+    def _note(self, commit: Commit) -> None:
+        header, is_work = commit.header, not commit.records  # Only work is ever dropped.
+        for record in commit.records:
+            match record.payload:
+                case Fact():
+                    is_work = True
+                case Source(name):
+                    self.sources[name] = header.position
+                case RunState(status=status):
+                    self.runs[record.run] = header.position
+                    is_work |= status not in retention.ENDED
+                case Event(name, data) if name == _RECEIPT:
+                    self.receipts |= msgspec.json.decode(data, type=dict[str, str])
+        self._stamps.append(Stamp(header.time, header.actor == self._actor, is_work))
+
+
+def gc(engine: Engine, older_than: float, progress: Progress | None = None) -> Collected:
     """Records expiry, applies retention to runs last changed `older_than` ago, and compacts."""
-    log = engine.log
+    log, done = engine.log, Collected()
     log.require_writable("gc")
-    done = Collected(expired_facts=_expire(engine))
-    recent = set()
+    past = _read_past(engine)
+    done.expired_facts = _expire(engine, past)
+    keep, due = engine.config.state.retention_steps, _due(engine, past, older_than)
+    for row in filter(None, due.values()):
+        retention.thin(Attempt(engine.gate, row.name), keep)
+    # Thinning changes a run's standing, and may free what it had borrowed from an earlier run.
     for row in engine.runs.rows():
-        if row.updated > log.clock.now() - older_than and older_than:
-            recent.add(row.state.stream)
-        elif not (row.state.thinned and is_compact(log, row.state.stream)):
-            retention.thin(Attempt(engine.gate, row.name), engine.config.state.retention_steps)
-    for name in reversed(log.streams()):
-        if name not in recent and (name == MAIN or not is_compact(log, name)):
-            if progress:
-                progress(name)
-            done.dropped_payloads += compact(log, name, fold_of(name))
-            done.compacted_streams += 1
+        if row.state.thinned and past.receipts.get(row.name) != _standing(row, keep):
+            due[row.state.stream] = row
+
+    def collect(name: str) -> None:
+        if progress:
+            progress(name)
+        done.dropped_payloads += compact(log, name, fold_of(name))
+        done.compacted_streams += 1
+
+    for name in due:
+        if not is_compact(log, name):
+            collect(name)
+    if receipts := {row.name: _standing(row, keep) for row in due.values() if row}:
+        engine.main.append(lambda: [Record(Event(_RECEIPT, Raw(msgspec.json.encode(receipts))))])
+    collect(MAIN)
+    if past.doubted:
+        done.notes.append(
+            f"Kept {count(past.doubted, 'item')} that only this machine's clock says to drop. If "
+            "the clock is right, a later gc drops them, once other writes have confirmed the time."
+        )
     try:
         drop_history(engine, "all that gc has dropped")
     except StateAccessDeniedError as error:
@@ -50,29 +111,61 @@ def gc(engine: Engine, older_than: float = 0, progress: Progress | None = None) 
     return done
 
 
-def _expire(engine: Engine) -> int:
-    main, now = engine.main, engine.log.clock.now()
-    main.refresh()
-    main.backfill()
+def _read_past(engine: Engine) -> _Past:
+    engine.main.refresh()
+    for _ in range(4):
+        with suppress(CompactedError):
+            engine.main.backfill()
+            return _Past(engine)
+    return _Past(engine)
+
+
+def _due(engine: Engine, past: _Past, older_than: float) -> dict[str, RunRow | None]:
+    """The streams with work to do. A run that has not changed since its receipt is not read."""
+    log, keep = engine.log, engine.config.state.retention_steps
+    due: dict[str, RunRow | None] = {}
+    unknown: dict[str, RunRow | None] = dict.fromkeys(log.streams())
+    del unknown[MAIN]
+    for row in engine.runs.rows():
+        name, position = row.state.stream, past.runs.get(row.name, 0)
+        unknown.pop(name, None)
+        has_receipt = past.receipts.get(row.name) == _standing(row, keep)
+        # Only a running attempt adds steps without telling `main`.
+        if has_receipt and row.state.status != "running":
+            continue
+        old_at = row.updated + older_than
+        if row.state.thinned or not older_than or past.has_passed(old_at, position):
+            (unknown if has_receipt else due)[name] = row
+    store = versioned(engine)
+    with store.one_reading() if store else nullcontext():
+        return due | {name: row for name, row in unknown.items() if not is_compact(log, name)}
+
+
+def _standing(row: RunRow, keep: int) -> str:
+    return f"{row.state.epoch} {row.state.status} {keep}"
+
+
+def _expire(engine: Engine, past: _Past) -> int:
+    main = engine.main
 
     def sources() -> list[Record[Any]]:
-        active = [source for source in main.fold.sources() if source.status == "active"]
-        due = [source for source in active if (source.expires_at or 0) <= now]
-        return [Record(replace(source, status="expired")) for source in due]
+        return [Record(replace(s, status="expired")) for s in main.fold.sources() if s in lapsed]
 
-    def expired(pin: Pin) -> bool:
-        version = main.fold.version(*pin)
-        if not (fact := version and version.fact):
+    def expired(key: str, generation: int) -> bool:
+        version = main.fold.version(key, generation)
+        if not (version and (fact := version.fact)):
             return False
-        source = main.fold.source(fact.source)
-        lapsed = fact.expires_at is not None and fact.expires_at <= now
-        return lapsed or bool(source and source.status == "expired")
+        if (source := main.fold.source(fact.source)) and source.status == "expired":
+            return True
+        return past.has_passed(fact.expires_at, version.position)
 
-    if not main.head().position:
-        return 0
-    main.append(sources)
     with main.lock:
-        due = list(filter(expired, main.fold.unexpired()))
+        active = [source for source in main.fold.sources() if source.status == "active"]
+    lapsed = {s for s in active if past.has_passed(s.expires_at, past.sources.get(s.id, 0))}
+    if lapsed:
+        main.append(sources)
+    with main.lock:
+        due = [pin for pin in main.fold.unexpired() if expired(*pin)]
     for start in range(0, len(due), _BATCH):
         records = [Record(Withdrawal(*pin, "expired")) for pin in due[start : start + _BATCH]]
         main.append(records.copy)

@@ -4,7 +4,12 @@ from contextlib import closing
 from typing import cast
 
 from stateward.engine import Engine
-from stateward.errors import EncryptionKeyError, StateAccessDeniedError, StateRefusedError
+from stateward.errors import (
+    EncryptionKeyError,
+    StateAccessDeniedError,
+    StateRefusedError,
+    StateServiceUnavailableError,
+)
 from stateward.log.log import MAIN, Log
 from stateward.memory.index import Index
 from stateward.stores.protocol import StateStoreClient, Versioned
@@ -26,6 +31,10 @@ def drop_history(engine: Engine, kept: str) -> None:
         raise StateAccessDeniedError(
             f"The branch's history still holds {kept}, because the force-push that drops it was "
             f"refused. Allow force-pushes to the state branch, then run this again. {error}"
+        ) from error
+    except StateServiceUnavailableError as error:
+        raise StateServiceUnavailableError(
+            f"The branch's history may still hold {kept}. Run this again. {error}"
         ) from error
 
 

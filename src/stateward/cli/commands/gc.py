@@ -9,18 +9,24 @@ from stateward.upkeep.gc import gc
 
 
 @click.command()
-@click.option("--older-than", default="0", metavar="DURATION", help="Spare more recent runs.")
+@click.option(
+    "--older-than",
+    default="30d",
+    metavar="DURATION",
+    show_default=True,
+    help="Spare more recent runs.",
+)
 @as_json
 @with_engine
 def command(engine: Engine, older_than: str, as_json: bool) -> None:
     """Drop expired facts and what retention does not keep, then compact.
 
     An ended run keeps its effects, its last results and its last checkpoints. Once it has lost a
-    result, its id cannot be run again.
+    result or its files, its id cannot be run again. On git, the branch's history is dropped too.
 
     \b
     Example:
-      stateward gc --older-than 30d
+      stateward gc --older-than 7d
     """
     with progress("Compacting stream") as tick:
         done = gc(engine, seconds(older_than, "--older-than"), tick)
