@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import jsonschema
+import msgspec
 import pytest
 from support.audited import attempt, memory, model_call, report, told
 from support.cli import STATEWARD, cli, cli_json, process
@@ -20,7 +21,7 @@ from support.tools import ROOT
 
 import stateward
 from stateward.audit import reports
-from stateward.audit.model import report_schema
+from stateward.audit.model import Report
 from stateward.memory.types import AgentContext
 
 JOB = """
@@ -79,7 +80,7 @@ def test_a_killed_run_is_finished_by_typing_what_the_audit_says():
     ]
     assert done["chain"]["head"] == cli_json("verify", *store)["head"]
     schema = json.loads((ROOT / "docs/schemas/audit.json").read_text())
-    assert schema == report_schema()
+    assert schema == {"$schema": schema["$schema"], **msgspec.json.schema(Report)}
     for each in (killed, done, cli_json("audit", *store)):
         jsonschema.validate(each, schema)
     assert lines("order", *store) == done["timeline"]

@@ -234,14 +234,6 @@ class Report(Struct, kw_only=True):
     """Earlier entries that the limit left out."""
 
 
-def report_schema() -> dict[str, Any]:
-    """The published JSON Schema of a report. A line of `logs --json` is its `Entry`."""
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        **msgspec.json.schema(Report),
-    }
-
-
 def plain(part: object) -> Any:
     """Dicts and lists, for `to_json`. A stored value stays as it is, bytes included."""
     if isinstance(part, Struct):

@@ -15,6 +15,7 @@ from stateward.log.records import Pin
 from stateward.memory.compare import compare
 from stateward.memory.gate import Gate
 from stateward.memory.index import Version
+from stateward.memory.sources import source_now
 from stateward.memory.survey import Survey
 from stateward.memory.types import Finding, Status
 from stateward.values import check_name
@@ -124,26 +125,22 @@ def _below(survey: Survey, roots: set[Pin]) -> tuple[list[Finding], int]:
 @pages.get("/source")
 def source(problem: str = "") -> str:
     engine, name, survey = site().engine, check_name(argument("id"), "source"), site().survey()
+    found = source_now(engine.gate, name)
     with engine.main.lock:
-        known, roots = engine.main.fold.source(name), set(engine.main.fold.under(name))
-    if not known and not roots:
-        raise StateNotFoundError(f"There is no source {name!r}.")
-    status, expires_at = (known.status, known.expires_at) if known else ("active", None)
-    if status == "active" and expires_at and expires_at <= engine.log.clock.now():
-        status = "expired"
+        roots = set(engine.main.fold.under(name))
     resting, (drawn, more) = survey.resting_on(name), _below(survey, roots)
     return render_template(
         "source.html",
         name=name,
-        status=status,
-        reason=known.reason if known else "",
-        expires_at=moment(expires_at) if expires_at else "",
+        status=found.status,
+        reason=found.reason,
+        expires_at=moment(found.expires_at) if found.expires_at else "",
         total=len(resting),
-        direct=sum(found.source == name for found in resting),
+        direct=sum(each.source == name for each in resting),
         page=paging.sliced(resting),
         graph=lineage.draw(drawn, [name], more),
         seen=_digest(resting),
-        previewing=status != "revoked" and bool(problem or argument("revoke")),
+        previewing=found.status != "revoked" and bool(problem or argument("revoke")),
         problem=problem,
     )
 

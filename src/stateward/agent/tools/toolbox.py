@@ -13,27 +13,14 @@ from stateward.agent.job import Job
 from stateward.agent.text import as_json, cleaned, shorten, tokens
 from stateward.agent.tools.base import Tool
 from stateward.errors import (
-    EncryptionKeyError,
     InvalidInputError,
-    RunFencedError,
-    RunPausedError,
-    StateIntegrityError,
-    StateUnavailableError,
     StatewardError,
 )
 from stateward.runs.frames import annotate
+from stateward.runs.rules import is_outcome
 from stateward.values import pack
 
 MAX_RESULT_TOKENS = 8000
-
-# No model can repair these.
-_STOPS = (
-    EncryptionKeyError,
-    RunFencedError,
-    RunPausedError,
-    StateIntegrityError,
-    StateUnavailableError,
-)
 
 
 class Observation(Struct, omit_defaults=True):
@@ -81,12 +68,10 @@ class Toolbox:
                 return self._act(tool, call["arguments"])
             output = msgspec.to_builtins(tool.invoke(self._job, call["arguments"]), enc_hook=pack)
             return Observation("{}", output) if tool.final else Observation(_shown(output))
-        except _STOPS:
-            raise
-        except StatewardError as error:
-            return _error(str(error))
         except Exception as error:
-            return _error(summary(error))
+            if not is_outcome(error):  # No model can repair an outage, damage or a pause.
+                raise
+            return _error(str(error) if isinstance(error, StatewardError) else summary(error))
 
     def _act(self, tool: Tool, given: dict[str, Any]) -> Observation:
         job = self._job

@@ -5,7 +5,8 @@ from stateward.cli.commands.state import show_findings, without_value
 from stateward.cli.options import as_json, with_caller, with_engine
 from stateward.cli.output import say, say_written, show, show_json
 from stateward.engine import Engine
-from stateward.errors import InvalidInputError, StateNotFoundError
+from stateward.errors import InvalidInputError
+from stateward.memory.sources import source_now
 from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext
 from stateward.memory.validators import withdrawn_by
@@ -105,14 +106,8 @@ def show_(engine: Engine, source: str, as_json: bool, context: AgentContext) -> 
       stateward source show risk_check_9
     """
     facts = Survey(engine.gate, context).resting_on(check_name(source, "source"))
-    with engine.main.lock:
-        known, used = engine.main.fold.source(source), engine.main.fold.under(source)
-    if not known and not used:
-        raise StateNotFoundError(f"There is no source {source!r}.")
-    status, reason = (known.status, known.reason) if known else ("active", "")
-    expires_at = known.expires_at if known else None
-    if status == "active" and expires_at and expires_at <= engine.log.clock.now():
-        status = "expired"
+    found = source_now(engine.gate, source)
+    status, reason, expires_at = found.status, found.reason, found.expires_at
     expires = iso(expires_at) if expires_at else None
     if as_json:
         head = {"id": source, "status": status, "reason": reason, "expires_at": expires}
