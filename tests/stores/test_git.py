@@ -262,6 +262,10 @@ def test_on_a_real_forge(new, monkeypatch, tmp_path):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(fill, [new(url) for _ in range(3)], [2] * 3, ["a", "b", "c"]))
     new(url).save("blob", 0, large)
+    new(url).drop_history(pytest.fail)
+    listed = git(".", "ls-remote", repository.git_url(), "refs/heads/stateward").split()[0]
+    git(".", "clone", "--quiet", "--branch=stateward", repository.git_url(), "clone")
+    assert git("clone", "rev-list", "HEAD") == listed
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
     reader = new(f"git+{repository.git_url(repository.gitea.owner.new_token('read:repository'))}")
     assert reader.list("") == ["a", "b", "blob", "c"]

@@ -126,7 +126,7 @@ def test_a_gc_with_nothing_to_do_reads_no_run_until_one_changes():
             raise KeyError
         state.gc(older_than=0)
         store.calls.clear()
-        state.gc(older_than=0)
+        assert state.gc(older_than=0).compacted_streams == 0
         assert not [
             stream for _, stream in store.calls if stream.startswith("runs/") and stream[5:]
         ]

@@ -89,16 +89,27 @@ def _compact(log: Log, stream: Stream[Fold], rewrite: bool) -> int:
 
 def is_compact(log: Log, name: str) -> bool:
     """Whether only its snapshot is left. If so, it frees what a killed compaction left behind."""
+    snapshot = _lone_snapshot(log, name)
+    if snapshot and snapshot.condemned:
+        for blob in set(snapshot.condemned).intersection(log.backend.list(f"blobs/{name}/")):
+            log.backend.trim(blob, 1)
+    return bool(snapshot)
+
+
+def is_tidy(log: Log, name: str) -> bool:
+    """Whether its history was rewritten too, and it has no blob but those of its snapshot."""
+    if not (snapshot := _lone_snapshot(log, name)) or len(snapshot.history) > 1:
+        return False
+    needed = {blob.name for blob in chain(snapshot.live, *snapshot.history)}
+    return needed.issuperset(log.backend.list(f"blobs/{name}/"))
+
+
+def _lone_snapshot(log: Log, name: str) -> Snapshot | None:
     page = log.backend.load(name, 0, 0)
     if not page.floor or page.head > page.floor + 1:
-        return False
+        return None
     log.backend.trim(name, page.floor)  # Its shards.
-    condemned = archive.find_snapshot(log.codec, name, page.floor)[0].condemned
-    for blob in set(condemned).intersection(
-        log.backend.list(f"blobs/{name}/") if condemned else ()
-    ):
-        log.backend.trim(blob, 1)
-    return True
+    return archive.find_snapshot(log.codec, name, page.floor)[0]
 
 
 def _material(

@@ -12,7 +12,7 @@ from stateward.engine import Engine
 from stateward.errors import StateAccessDeniedError
 from stateward.log.backend import CompactedError
 from stateward.log.commit import Commit
-from stateward.log.compaction import compact, is_compact
+from stateward.log.compaction import compact, is_compact, is_tidy
 from stateward.log.log import MAIN
 from stateward.log.records import Event, Fact, Record, RunState, Source, Withdrawal
 from stateward.memory.index import RunRow
@@ -98,7 +98,8 @@ def gc(engine: Engine, older_than: float, progress: Progress | None = None) -> C
             collect(name)
     if receipts := {row.name: _standing(row, keep) for row in due.values() if row}:
         engine.main.append(lambda: [Record(Event(_RECEIPT, Raw(msgspec.json.encode(receipts))))])
-    collect(MAIN)
+    if not is_tidy(log, MAIN):
+        collect(MAIN)
     if past.doubted:
         done.notes.append(
             f"Kept {count(past.doubted, 'item')} that only this machine's clock says to drop. If "
