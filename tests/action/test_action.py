@@ -16,7 +16,6 @@ from support.runner import Step
 from support.tools import ROOT, wait_until
 
 import stateward
-from stateward.action.__main__ import main
 from stateward.github.artifacts import unpack
 from stateward.stores import artifact
 
@@ -48,29 +47,6 @@ def github():
 @pytest.fixture
 def store(tmp_path):
     return f"sqlite:///{tmp_path}/state.db"
-
-
-@pytest.fixture
-def quickly(monkeypatch, capfd):
-    """Runs a step in this process, where neither Node nor a signal matters."""
-
-    def run(step, status=0, phase="main"):
-        handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM)}
-        before = dict(os.environ)
-        os.environ.update(step.environment)
-        try:
-            found = main(phase)
-        finally:
-            os.environ.clear()
-            os.environ.update(before)
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-        with (step.files / "log").open("a") as log:
-            log.write("".join(capfd.readouterr()))
-        assert found == status, step.log
-        return step
-
-    return run
 
 
 def calls():

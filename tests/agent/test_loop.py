@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from support.agents import checkout, write
 from support.clock import FakeClock
+from support.git import commit
 from support.inside import engine_of
 from support.models import Cut, ScriptedModel, call, task
 
@@ -146,6 +147,15 @@ def test_an_edit_that_crashed_after_writing_is_not_made_twice(monkeypatch):
         go([*script, "Done."], tools=["edit_file"])
     assert go([*script, "Done."], tools=["edit_file"])[0].status == "finished"
     assert Path("a.py").read_text() == "x, y, z\n"
+
+
+def test_an_agent_does_not_go_on_with_another_commit():
+    commit(".", {"a.py": "x\n"})
+    script = [call("read_file", path="a.py"), "Done."]
+    go(script, max_steps=1)
+    commit(".", {"a.py": "y\n"})
+    outcome, model = go(script)
+    assert (outcome.status, outcome.reason, model.seen) == ("paused", "commit", [])
 
 
 def test_a_resumed_agent_does_not_undo_a_persons_edit():

@@ -23,6 +23,12 @@ from stateward.shell.files.manifest import Entry, Manifest, write_manifest
 class Blobs:
     sealed = True
 
+    def has(self, reference):
+        return True
+
+    def share(self, references):
+        pass
+
     def snapshots(self):
         return map(str, range(len(self.stored)))
 

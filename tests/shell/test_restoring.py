@@ -7,11 +7,9 @@ from pathlib import Path
 import pytest
 from support.cli import cli
 from support.git import commit, git
-from support.steps import WAIT, go_to_another_machine, lines, step
+from support.steps import AS_SOMEONE, WAIT, follow, go_to_another_machine, lines, step
 
 pytestmark = pytest.mark.usefixtures("store")
-
-AS_SOMEONE = "git -c user.name=T -c user.email=t@example.invalid"
 
 
 def clone(monkeypatch):
@@ -30,6 +28,16 @@ def test_newer_work_pauses_the_run_until_it_is_moved(file):
     git(".", "stash", "--include-untracked")
     step(*edit)
     assert lines("src/app.py") == ["first", "second"]
+
+
+def test_newer_work_can_be_kept():
+    edit = ("edit", "mkdir out; echo 1 | tee out/a out/b", "--path", "out")
+    step(*edit)
+    Path("out/a").write_text("mine")
+    os.remove("out/b")
+    follow(step(*edit, status=75), "--accept")
+    step(*edit)
+    assert (lines("out/a"), lines("out/b")) == (["mine"], ["1"])
 
 
 def test_a_redo_can_go_back_over_the_files_of_forgotten_steps():
@@ -155,7 +163,10 @@ class TestFromAReadOnlyJob:
         propose(*setup)
         os.remove("given")
         cli("gc", "--older-than=0")
-        assert variable in step(*setup, status=75).stderr
+        paused = step(*setup, status=75)
+        assert variable in paused.stderr
+        follow(paused, "--accept")
+        step(*setup)
         assert lines("given") == []
         propose(*setup)
         assert lines("given") == ["A=b"]

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-_WATCHDOG = 'read group || exit; read finished || kill -s KILL -- "-$group"'
+_WATCHDOG = 'read group || exit; read finished || { kill -s KILL -- "-$group"; echo > "$0"; }'
 _PIPE_BYTES = 1024 * 1024
 _LINGER_SECONDS = 1
 _SILENT_SECONDS = 2
@@ -53,12 +53,19 @@ class Group(subprocess.Popen[bytes]):
 
 
 class Child(Group):
-    """`on_output` is called from other threads, with 1 or 2 and what was written there."""
+    """`on_output` is called from other threads, with 1 or 2 and what was written there.
+
+    If the watchdog has to kill the command, it writes the file `mark`, whose time then says when.
+    """
 
     def __init__(
-        self, command: Sequence[str], on_output: Callable[[int, bytes], None], **options: Any
+        self,
+        command: Sequence[str],
+        on_output: Callable[[int, bytes], None],
+        mark: str = os.devnull,
+        **options: Any,
     ) -> None:
-        self._watchdog = None if sys.platform == "win32" else _start_watchdog()
+        self._watchdog = None if sys.platform == "win32" else _start_watchdog(mark)
         try:
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
             super().__init__(command, bufsize=0, **pipes | options)
@@ -86,9 +93,9 @@ class Child(Group):
             self._watchdog.communicate(farewell)
 
 
-def _start_watchdog() -> Group:
+def _start_watchdog(mark: str) -> Group:
     return Group(
-        ["/bin/sh", "-c", _WATCHDOG],
+        ["/bin/sh", "-c", _WATCHDOG, mark],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -115,6 +115,8 @@ class WorkflowJob:
         kept = {k: v for k, v in os.environ.items() if not k.startswith(tuple(withheld))}
         if os.name == "nt":  # The runner reads UTF-8, and Python would write a legacy code page.
             kept.setdefault("PYTHONIOENCODING", "utf-8")
+        if self.inputs.name:
+            kept.setdefault("STATEWARD_JOB", self.inputs.name)
         return kept | {"STATEWARD_STORE": self.store}
 
     def open(self, proposals: Path | str = "") -> Engine:

@@ -2,23 +2,27 @@
 
 import os
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from pathlib import Path
 
 from stateward._util.clock import as_datetime, seconds
-from stateward.action import hot, report, shell
+from stateward.action import hot, pinned, report, shell
 from stateward.action.job import WorkflowJob
 from stateward.action.warm import Warm
 from stateward.cli.output import say
 from stateward.engine import Engine
-from stateward.errors import InvalidInputError, RunPausedError
+from stateward.errors import InvalidInputError, RunPausedError, StatewardError
 from stateward.github import results, runtime
 from stateward.log.records import Actor
 from stateward.memory.index import RunRow
+from stateward.runs.attempt import Attempt
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
+from stateward.shell.commits import Pin, give_way
 from stateward.stores.artifact import ArtifactStore
 
 _RECENT = 100
+_KILLED = (129, 130, 137, 143)
 _PROPOSED = Actor()  # A proposal has no actor until it is applied.
 
 
@@ -45,8 +49,8 @@ def main(job: WorkflowJob) -> int:
     with job.open(proposals) as engine:
         _upload_waiting(engine)
         row = _worked_on(job, engine, name, began)
-        if row and row.name == name and row.state.status == "running" and not status:
-            status = _finish(engine, name)
+        if row and row.name == name and row.state.status == "running" and status not in _KILLED:
+            status = _fail(engine, name, status) if status else _finish(engine, name)
             row = _worked_on(job, engine, name, began)
             if warm:
                 warm.save()
@@ -88,6 +92,11 @@ def _plan(job: WorkflowJob, engine: Engine, own_journal: bool) -> tuple[str, dic
     else:
         name = engine.runs.name_for(None, job.series)
         variables = {"STATEWARD_SERIES": job.series}
+    attempt = Attempt(engine.gate, name)
+    variables |= pinned.check_out(attempt)
+    if "STATEWARD_SERIES" in variables and give_way(attempt, Pin(attempt, Path.cwd())):
+        say(f"The run {name!r} began on another commit and has had no effect. It is abandoned.")
+        name = engine.runs.name_for(None, job.series)
     with engine.main.lock:
         row = engine.main.fold.run(name)
     say(f"The run {name!r} is {row.state.status}." if row else f"The run {name!r} is new.")
@@ -114,6 +123,15 @@ def _worked_on(job: WorkflowJob, engine: Engine, name: str, began: float) -> Run
         return ours[0]
     with engine.main.lock:
         return engine.main.fold.run(name)
+
+
+def _fail(engine: Engine, name: str, status: int) -> int:
+    """Left running, the run would pass for interrupted, and keep the commit that is broken."""
+    attempt = engine.runs.read(name)
+    with suppress(StatewardError):
+        if attempt.lease.join():
+            attempt.lease.close("failed", "error", f"The job's command exited with {status}.")
+    return status
 
 
 def _finish(engine: Engine, name: str) -> int:

@@ -13,9 +13,9 @@ from stateward.agent.guard import Workspace, names_protected
 from stateward.agent.guard.ignored import git
 from stateward.errors import InvalidInputError, StateAccessDeniedError
 from stateward.proposals.kinds.pull_request import MAX_BYTES
-from stateward.runs.run import Run
-from stateward.shell.files import NotRestoredError, Snapshots, Terms
-from stateward.shell.local import Notes, Unfinished
+from stateward.runs.internal import InternalRun
+from stateward.shell.files import Snapshots
+from stateward.shell.local import Unfinished
 from stateward.shell.storage import Storage
 
 
@@ -29,7 +29,7 @@ class Edit(Struct):
 class Checkout:
     """`rules` are the task's own files. Like .github, they decide what the next attempt does."""
 
-    def __init__(self, workspace: Workspace, run: Run, rules: Iterable[str] = ()) -> None:
+    def __init__(self, workspace: Workspace, run: InternalRun, rules: Iterable[str] = ()) -> None:
         self._rules = {os.path.realpath(path).casefold() for path in rules}
         self.workspace = workspace
         self.touched: set[str] = set()
@@ -38,7 +38,7 @@ class Checkout:
         self._storage = Storage(run)
         self._snapshots = Snapshots(self._storage, workspace.root)
         self._saved = ""
-        self._notes = Notes(self._storage.attempt.log.namespace, run.id)
+        self._notes = self._storage.notes
         self._note = self._notes.file_for("unfinished", str(workspace.root))
 
     def files(self, under: str = ".") -> list[str]:
@@ -79,13 +79,8 @@ class Checkout:
             self.workspace.named.update(edit.paths)  # An earlier attempt may have left them here.
             for path in edit.paths:  # The record may be a hostile job's.
                 self._writable(path)
-            record = self._storage.result_holding(edit.snapshot)
-            foreign = self._storage.is_foreign(record)
-            terms = Terms(foreign=foreign, unfinished=self._notes.busy_places())
-            try:
+            with self._storage.replaying(self._storage.result_holding(edit.snapshot)) as terms:
                 self._snapshots.restore(edit.snapshot, edit.paths, terms)
-            except NotRestoredError as error:
-                raise self._storage.cannot_replay(record.step, str(error)) from error
         self._edited.update(dict.fromkeys(edit.paths))
 
     def changes(self) -> list[dict[str, Any]]:

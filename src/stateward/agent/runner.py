@@ -33,10 +33,13 @@ from stateward.memory.types import AgentContext
 from stateward.proposals.checks import Rules
 from stateward.proposals.kinds.repository import Repository
 from stateward.runs.attempt import Attempt
+from stateward.runs.internal import InternalRun
 from stateward.runs.kinds import EffectKind
 from stateward.runs.manager import Opening
-from stateward.runs.run import Run
+from stateward.shell.commits import Pin, give_way
 from stateward.values import loads
+
+_FILE_TOOLS = {"list_files", "search_files", "read_file", "write_file", "edit_file", "shell"}
 
 FIRST_STEP, LAST_STEP = "event#1", "outcome#1"
 
@@ -108,14 +111,24 @@ class Agent:
             for kind in self.own:
                 if isinstance(kind, EffectKind):
                     engine.kinds.register(kind)
+            if series and self._reads_checkout:
+                earlier = Attempt(engine.gate, engine.runs.name_for(None, series))
+                give_way(earlier, Pin(earlier, root.root))
             opening = Opening(name=name, series=series, lineage=lineage, command=self.command)
-            return self._run(engine, Run(engine.runs, opening), event, tools, root)
+            return self._run(engine, InternalRun(engine.runs, opening), event, tools, root)
 
     def _run(
-        self, engine: Engine, run: Run, event: Event, tools: list[Tool], workspace: Workspace
+        self,
+        engine: Engine,
+        run: InternalRun,
+        event: Event,
+        tools: list[Tool],
+        workspace: Workspace,
     ) -> Outcome:
         try:
             with run:
+                if self._reads_checkout:
+                    Pin(run.attempt, workspace.root).hold(run.advice)
                 start: Start = run.step("event", lambda: self._start(event), returns=Start)
                 with closing(self._job(engine, run, start.event, workspace)) as job:
                     said = _carry_out(job, tools)
@@ -135,7 +148,7 @@ class Agent:
             ],
         )
 
-    def _job(self, engine: Engine, run: Run, event: Event, root: Workspace) -> Job:
+    def _job(self, engine: Engine, run: InternalRun, event: Event, root: Workspace) -> Job:
         settings = config.section(engine.config.agent, Settings, "agent")
         rules = config.section(engine.config.proposals, Rules, "proposals")
         job = Job(
@@ -162,6 +175,10 @@ class Agent:
             event = replace(event, title=found.title, body=found.body, labels=found.labels)
             event = replace(event, is_pull_request=found.is_pull_request)
         return Start(self.task.name, event)
+
+    @property
+    def _reads_checkout(self) -> bool:
+        return bool(self.own) or not _FILE_TOOLS.isdisjoint(self.task.tools)
 
     def _status(self, name: str | None) -> str:
         with self.engine.main.lock:

@@ -127,7 +127,9 @@ def entry_for(record: Record[Any]) -> Entry | None:
         position=header.position,
     )
     match payload := record.payload:
-        case kinds.Applied() | kinds.Attachment() | kinds.Event("progress") | kinds.Call(path=""):
+        case kinds.Applied() | kinds.Attachment() | kinds.Call(path=""):
+            return None
+        case kinds.Event("progress" | "script"):
             return None
         case kinds.Failure(doubt=True):
             return None  # Its intent tells of it.
@@ -222,6 +224,9 @@ def _of_event(entry: Entry, record: Record[kinds.Event]) -> None:
         told = _of_verdict(name, said)
     elif name == "proposals_refused" and (refusals := parsed(data, _Refusals)):
         told = ("refused", "error", f"Refuse proposals: {' '.join(refusals.why)}")
+    elif name in ("commit", "accepted"):
+        verb = "Work on the commit" if name == "commit" else "Accept"
+        told, entry.step = ("event", "info", f"{verb} {record.step!r}"), ""
     elif sent := transfer_in(record):
         bad = sent.note or sent.outcome not in _GOOD_OUTCOMES
         words = f"{sent.source} -> {sent.target}: {label(sent)}"

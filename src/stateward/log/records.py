@@ -292,6 +292,12 @@ class Attachment(Stored, frozen=True):
     blob: Blob | None = None
     data: bytes = b""
     """Only in a proposals file, which has no blobs."""
+    lender: str = ""
+    """An earlier run of the series, which holds the data under the same `ref`."""
+
+    def content(self) -> bytes:
+        """`data`, also where a proposals file's reader has left it on disk."""
+        return self.data
 
 
 class Proposal(Stored, frozen=True):

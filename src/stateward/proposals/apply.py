@@ -220,7 +220,10 @@ class Application:
         if new or not waits or was == _APPLYING or (was == _REFUSED and not hindrance):
             attempt.lease.take(reason=_APPLYING)
             for record in fitting.attachments:
-                attempt.writer.attach(record.payload.data, record.step, record.payload.ref)
+                if record.payload.lender:
+                    attempt.writer.owe(attempt.make(record.payload, record.step))
+                else:
+                    attempt.writer.attach(record.payload.content(), record.step, record.payload.ref)
             if new:
                 attempt.writer.commit(lambda: [*fit().records, marker(new)])
             self._close(attempt, claimed, self._perform(attempt, ready, report) or hindrance)
@@ -326,6 +329,8 @@ class Application:
         elif claimed.status == "finished":
             attempt.lease.close("finished")
             self._runs.finished(attempt)
+        elif claimed.status == "abandoned" and not attempt.fold.has_effects():
+            attempt.lease.close("abandoned", claimed.reason, claimed.message)
         elif claimed.reason == "proposed":
             attempt.lease.close(
                 "paused", "proposed", "Its effects were performed.", advice.resume()

@@ -24,7 +24,15 @@ from stateward.values import check_name, dumps, loads
 
 _EARLIEST_TIME, _LATEST_TIME = -(2**35), 2**36  # Every reader must be able to make a date of it.
 _TRUSTED_RUNS = "sync:"  # Their state decides what is done to other repositories.
-_ENGINE_EVENTS = ("applied", "blocked", "proposals_refused", "resolved", "transaction", "transfer")
+_ENGINE_EVENTS = (
+    "accepted",
+    "applied",
+    "blocked",
+    "proposals_refused",
+    "resolved",
+    "transaction",
+    "transfer",
+)
 
 
 class Rules(Section, frozen=True):
@@ -129,6 +137,8 @@ def _of_run(payload: Any) -> kinds.Stored | None:
             return replace(payload, action=_value(payload.action), answer="", by="", comment="")
         case kinds.Attachment(blob=None):
             check_name(payload.ref, "reference")
+            if payload.lender:
+                return kinds.Attachment(payload.ref, lender=check_name(payload.lender, "run id"))
             return payload
         case kinds.Forget():
             _pins(payload.touched)

@@ -24,6 +24,7 @@ class Attempt:
         self.stream = self.log.stream(self.found.state.stream if self.found else fresh, RunFold())
         self.fold = self.stream.fold
         self.series = self.command = ""
+        self._others: dict[str, Attempt] = {}
         self.lease = Lease(self)
         self.writer = choose_writer(self, interval)
         self.stream.refresh()
@@ -45,10 +46,23 @@ class Attempt:
     def fetch(self, ref: str) -> bytes:
         if not (record := self.fold.attachments.get(ref)):
             raise StateNotFoundError(f"The run {self.name!r} no longer has the attachment {ref!r}.")
+        if lender := record.payload.lender:
+            held = self.other(lender).fold.attachments.get(ref)
+            if not held or held.payload.lender:
+                raise StateNotFoundError(
+                    f"The run {lender!r} no longer has the attachment {ref!r}."
+                )
+            record = held
         blob = record.payload.blob
-        if (data := self.log.codec.get_blob(blob) if blob else record.payload.data) is None:
+        if (data := self.log.codec.get_blob(blob) if blob else record.payload.content()) is None:
             raise StateIntegrityError(f"The blob of the attachment {ref!r} is missing.")
         return data
+
+    def other(self, name: str) -> "Attempt":
+        """Another run, as it stood when it was first asked for."""
+        if name not in self._others:
+            self._others[name] = Attempt(self.gate, name)
+        return self._others[name]
 
     def _check_head(self) -> None:
         position, digest = self.found.state.head if self.found else (0, "")

@@ -32,6 +32,10 @@ class RunFold(Fold):
         self.failures: dict[str, Record[kinds.Failure]] = {}
         self.calls: dict[str, Record[kinds.Call]] = {}
         self.patches: dict[str, Record[kinds.Patch]] = {}
+        self.notes: dict[tuple[str, str], Record[kinds.Event]] = {}
+        """The events that stay in force, by their name and what they are about."""
+        self.has_proposals = False
+        """Whether `apply` has added to the run."""
         self.loose: set[str] = set()
         """Calls that a replay need not come to. They are still replayed if it does."""
         self.beginnings: list[float] = []
@@ -103,9 +107,12 @@ class RunFold(Fold):
                 self.attachments[payload.ref] = record
             case kinds.Event("progress"):
                 self.progress[step] = record
+            case kinds.Event("commit" | "script" | "accepted"):
+                self.notes[payload.name, step] = record
             case kinds.Forget():
                 self._forget(record)
             case _:
+                self.has_proposals |= isinstance(payload, kinds.Applied)
                 super().apply(record)
 
     def propose(self, record: Record[Any]) -> None:
@@ -138,6 +145,8 @@ class RunFold(Fold):
         for step in forget.failures:
             self.failures.pop(step, None)
         self.loose.update(forget.loose)
+        if forget.reason.removeprefix("proposed: ") == "redo from start":
+            self.notes = {key: note for key, note in self.notes.items() if key[0] != "commit"}
         if forget.reason == NOT_DONE:
             decline = kinds.Failure(intent.payload.arguments if intent else UNKNOWN, effect=True)
             self.failures[record.step] = Record(decline, record.run, record.step, salt=record.salt)
@@ -162,6 +171,9 @@ class RunFold(Fold):
             return result.payload.effect
         return step in self.intents or (step in self.proposals and step not in self.failures)
 
+    def has_effects(self) -> bool:
+        return any(map(self.is_effect, (*self.results, *self.intents, *self.proposals)))
+
     def declined(self) -> dict[str, Record[kinds.Failure]]:
         """The effects that are known not to have been done."""
         failures = self.failures.items()
@@ -172,6 +184,7 @@ class RunFold(Fold):
             *self.by_call(),
             self.progress,
             self.patches,
+            self.notes,
             self.checkpoints,
             self.attachments,
         ]

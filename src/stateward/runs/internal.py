@@ -6,6 +6,7 @@ from typing import Any
 from stateward.log.records import Pin
 from stateward.runs.advice import Advice
 from stateward.runs.attempt import Attempt
+from stateward.runs.rules import Replay
 from stateward.runs.run import Run
 
 
@@ -18,6 +19,11 @@ class InternalRun(Run):
     @property
     def advice(self) -> Advice:
         return self._steps.advice
+
+    @property
+    def replay(self) -> Replay:
+        """How far this attempt has come through the record."""
+        return self._steps.replay
 
     @property
     def current_step(self) -> str:

@@ -1,6 +1,7 @@
 """All of a store's runs: opening one, listing them, and what people settle from outside."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from stateward._observe import telemetry
 from stateward._util.clock import timestamp
 from stateward._util.redact import storable
 from stateward.errors import InvalidInputError, StateConflictError, StateNotFoundError
-from stateward.log.records import Approval, Record
+from stateward.log.records import Approval, Event, Record
 from stateward.memory.client import GovernedStateClient
 from stateward.memory.gate import Gate
 from stateward.memory.index import RunRow
@@ -24,7 +25,7 @@ from stateward.runs.retention import ENDED
 from stateward.runs.rules import Replay, Share
 from stateward.runs.settling import Settling
 from stateward.runs.steps import Steps
-from stateward.values import check_name
+from stateward.values import check_name, dumps
 
 
 class Opening(Struct, kw_only=True):
@@ -199,6 +200,17 @@ class Runs:
         attempt.writer.commit(lambda: rewind.redo(attempt, pointer, by))
         message = f"The run {name!r} will work again from {pointer!r}."
         attempt.lease.close("paused", "redo", message, self.advice(attempt).resume())
+
+    def accept(self, name: str, what: str, *, by: str = "") -> str:
+        """Lets the run go on with another commit, or with a step that cannot be wholly replayed."""
+        attempt, by = self._for_operator(name, by, "Accepting")
+        steps = [*attempt.fold.results, *attempt.fold.progress]
+        if re.fullmatch("[0-9a-fA-F]{7,64}", what) and f"{what}#1" not in steps:
+            what = what.lower()
+        else:
+            what = rewind.find_step(attempt, what, steps)
+        attempt.stream.append(lambda: [attempt.make(Event("accepted", dumps({"by": by})), what)])
+        return what
 
     def reopen(self, name: str, *, by: str = "") -> None:
         """Lets a finished run do new work."""

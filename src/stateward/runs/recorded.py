@@ -47,6 +47,10 @@ class Recorded:
             self.inside.setdefault(within, []).append(step)
         self.next_turn = count(max(map(self.turn, self.identities), default=0) + 1).__next__
 
+    def find(self, identity: Identity) -> str:
+        """The id of a call that is recorded, or that this attempt has made."""
+        return self._ids.get(identity, "")
+
     def id_for(self, identity: Identity, within: str) -> tuple[str, bool]:
         """The call's id, and whether the call is new. A new one takes the lowest free number."""
         if known := self._ids.get(identity):

@@ -32,7 +32,7 @@ def thin(attempt: Attempt, keep: int) -> None:
         return [attempt.make(whole), attempt.make(forget)]
 
     def old_results() -> list[Record[Any]]:
-        steps, attached = tuple(old_steps()), tuple(fold.attachments)
+        steps, attached = tuple(old_steps()), _unshared(attempt)
         return [attempt.make(Forget("retention", steps, (), "", attached, fold.touched()))]
 
     attempt.stream.append(old_checkpoints)
@@ -44,7 +44,32 @@ def thin(attempt: Attempt, keep: int) -> None:
             lambda s: replace(s, thinned=s.thinned or (s.status in ENDED and s.head == ended.head))
         )
         if (row := attempt.row()) and row.state.thinned:
+            lenders = {record.payload.lender for record in fold.attachments.values()} - {""}
             attempt.writer.commit(old_results)
+            for name in sorted(lenders):
+                _free_lent(Attempt(attempt.gate, name))
+
+
+def _unshared(attempt: Attempt) -> tuple[str, ...]:
+    """The attachments that no other run of the series has borrowed."""
+    held, row = attempt.fold.attachments, attempt.row()
+    lent: set[str] = set()
+    if row and row.state.series and any(record.payload.blob for record in held.values()):
+        with attempt.main.lock:
+            rows = attempt.main.fold.runs(series=row.state.series)
+        for other in rows:
+            if other.name != row.name and not other.state.thinned:
+                theirs = attempt.other(other.name).fold.attachments.items()
+                lent.update(ref for ref, record in theirs if record.payload.lender == attempt.name)
+    return tuple(ref for ref in held if ref not in lent)
+
+
+def _free_lent(lender: Attempt) -> None:
+    """A run that was thinned earlier has kept what was borrowed from it then."""
+    if lender.found and lender.found.state.thinned and (free := _unshared(lender)):
+        lender.lease.take(upkeep=True)
+        lender.writer.store(lender.make(Forget("retention", attachments=free)))
+        lender.lease.mark(lambda state: state)
 
 
 def depends_on(records: Iterable[Record[Any]], pins: Collection[Pin]) -> bool:

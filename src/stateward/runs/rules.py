@@ -201,6 +201,19 @@ class Level:
                     turns.append((turn, step))
         self.queue = OrderedDict.fromkeys(step for _, step in sorted(turns))
 
+    def take_up(self, kind: Kind, occurrence: int, unreached_effects: Iterable[str]) -> None:
+        """For a script's process, which is told how far the script has come before its one call."""
+        recorded = self._recorded
+        self.counts[kind] = occurrence - 1
+        self._expect()
+        self.effects = OrderedDict.fromkeys(unreached_effects)
+        # A command that has only failed may be mended, as rule 4 allows a Python run.
+        calls = self.unreached.get(kind[0], OrderedDict())
+        for step in [s for s in calls if recorded.has_failed(s) and not recorded.is_followed(s)]:
+            del calls[step]
+        if not calls or occurrence > 1:
+            self.unreached.pop(kind[0], None)
+
     def _is_past(self, step: str) -> bool:
         if step in self._unfinished:
             return False

@@ -2,19 +2,21 @@
 
 import os
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from stateward._util.redact import mask
-from stateward.errors import StatewardError
-from stateward.log.records import Record
+from stateward.errors import RunPausedError, StatewardError
 from stateward.runs.attempt import Attempt
-from stateward.runs.run import Run
+from stateward.runs.ids import path_of
+from stateward.runs.internal import InternalRun
 from stateward.runs.signals import Terminated
+from stateward.shell import commits
 from stateward.shell.execution import (
     CommandFailedError,
     CommandNotStartedError,
@@ -24,15 +26,17 @@ from stateward.shell.execution import (
 )
 from stateward.shell.files import NotRestoredError
 from stateward.shell.identity import identity
-from stateward.shell.local import Notes
 from stateward.shell.outcome import Outcome, Playback
 from stateward.shell.paths import Paths
 from stateward.shell.recording import STDOUT, Recording
+from stateward.shell.script import Script, Turn
 from stateward.shell.secrets import Masks, as_bytes, recognise
-from stateward.shell.storage import Storage
-from stateward.values import fingerprint, loads
+from stateward.shell.storage import Storage, is_foreign
+from stateward.values import fingerprint
 
 _PROBE_SECONDS = 300
+# A stored error cuts long text short, so a failure's output goes to an attachment sooner.
+_INLINE_WITH_FAILURE = 500
 
 
 class Command(Struct, kw_only=True):
@@ -50,64 +54,110 @@ class CommandStep:
 
     def __init__(
         self,
-        run: Run,
+        run: InternalRun,
         attempt: Attempt,
         command: Command,
         spare: Sequence[str],
         say: Callable[[str], None],
     ) -> None:
         self._run, self._attempt, self._command, self._say = run, attempt, command, say
-        self._storage = Storage(run)
-        notes = self._notes = Notes(attempt.log.namespace, attempt.name)
-        self._paths = Paths(self._storage, notes, command.paths, spare, say)
+        self._storage = Storage(run, attempt)
+        notes = self._storage.notes
+        self._paths = Paths(self._storage, command.paths, spare, say)
         self._masks = Masks(notes.file_for("masks"))
         self._learn_masks()
-        self._note = notes.file_for("unfinished", command.name, os.getcwd())
+        self._identity = self._identify()
+        self._kind = command.name, _digest(self._identity)
+        self._script = Script(attempt, notes)
+        self._script.require_going(self._kind)
+        self._pin = commits.Pin(attempt, Path.cwd())
+        self._unfinished = notes.file_for("unfinished", command.name, os.getcwd())
+        self._killed = notes.file_for("killed", str(self._pin.folder))
+        self._turn = Turn(self._kind, 1, "", command.effect)
         self._has_run = False
 
-    def perform(self) -> None:
-        run, command = self._run, self._command
-        self._resume()
-        if command.effect:
-            probe = self._probe if command.probe else None
-            value = run.effect(
-                command.name,
-                self._execute,
-                self._identity,
-                probe=probe,
-                idempotent=command.idempotent,
-            )
-        else:
-            value = run.step(command.name, self._execute, self._identity, critical=True)
-        if not self._has_run:
-            self._replay(Outcome.of(value))
-        self._notes.remove(self._note)
+    def give_way(self) -> bool:
+        """For a series. In mid-script, a new run would go on without the steps before this one."""
+        if self._command.effect or self._script.is_under_way(self._kind) or self._was_killed():
+            return False
+        return commits.give_way(self._attempt, self._pin)
 
-    @cached_property
-    def _identity(self) -> str:
+    def perform(self) -> None:
+        turn = self._turn = self._script.next_turn(self._kind, self._command.effect)
+        self._script.note(turn, "begun")
+        try:
+            self._hold_commit()
+            self._resume()
+            self._take_turn(turn)
+        except BaseException as error:
+            self._script.note(turn, "paused" if isinstance(error, RunPausedError) else "failed")
+            raise
+        self._script.note(turn, "done")
+        self._storage.notes.remove(self._unfinished)
+
+    def _take_turn(self, turn: Turn) -> None:
+        run, command, fold = self._run, self._command, self._attempt.fold
+        replay, call = self._run.replay, (*turn.kind, turn.occurrence)
+        step = replay.recorded.find(call)
+        is_new = step not in fold.results and (step not in fold.intents or step in fold.failures)
+        unreached = self._script.unreached_effects() if command.effect and is_new else []
+        replay.body.take_up(turn.kind, turn.occurrence, unreached)
+        if not step:
+            self._script.sign(command.name)
+        try:
+            if command.effect:
+                probe = self._probe if command.probe else None
+                value = run.effect(
+                    command.name,
+                    self._execute,
+                    self._identity,
+                    probe=probe,
+                    idempotent=command.idempotent,
+                )
+            else:
+                value = run.step(command.name, self._execute, self._identity, critical=True)
+        except CommandFailedError as error:
+            if self._has_run or step not in fold.failures:
+                raise
+            raise self._fail_again(step, error) from error
+        if not self._has_run:
+            self._replay(replay.recorded.find(call), Outcome.of(value))
+
+    # What it depends on.
+
+    def _identify(self) -> str:
         """Format 1 knew a command by its words and paths alone."""
         earlier = fingerprint([list(self._command.arguments), self._paths.names])
-        if self._recorded(earlier) or any(earlier == it for _, it, _ in self._storage.progress()):
+        digest, tables = _digest(earlier), self._attempt.fold.by_call()
+        digests = (getattr(r.payload, "arguments", "") for table in tables for r in table.values())
+        if digest in digests or any(earlier == it for _, it, _ in self._storage.progress()):
             return earlier
         return identity(self._command.arguments, self._paths.names)
-
-    def _recorded(self, identity: str) -> Record[Any] | None:
-        fold, digest = self._attempt.fold, fingerprint([(identity,), {}])
-        for table in (fold.results, fold.intents, fold.failures, fold.calls):
-            for step, record in table.items():
-                if (step.rpartition("#")[0], record.payload.arguments) == (
-                    self._command.name,
-                    digest,
-                ):
-                    return record
-        return None
 
     def _learn_masks(self) -> None:
         for record in self._attempt.fold.results.values():
             if b'"masked"' in bytes(record.payload.value):
-                for name in Outcome.of(loads(record.payload.value)).masked:
+                for name in Outcome.within(record.payload.value).masked:
                     mask(os.environ.get(name, ""))
         recognise(as_bytes("\0".join([*os.environ.values(), *self._command.arguments])))
+
+    def _hold_commit(self) -> None:
+        pin = self._pin
+        is_replay = any(path_of(s) == self._kind[0] for s in self._attempt.fold.results)
+        if pin.has_moved(is_replay=is_replay):
+            by_script = self._script.is_under_way(self._kind) and pin.was_committed_here()
+            if by_script or self._was_killed():
+                pin.follow()
+        pin.hold(self._run.advice, is_replay=is_replay)
+        if self._killed.exists():
+            self._attempt.writer.flush()
+            self._storage.notes.remove(self._killed)
+
+    def _was_killed(self) -> bool:
+        """Whether a command came to this commit, and was killed before that could be recorded."""
+        return (
+            bool(self._pin.head) and self._killed.exists() and self._pin.moved_before(self._killed)
+        )
 
     # Running.
 
@@ -116,11 +166,16 @@ class CommandStep:
         paths = self._paths
         try:
             if paths.names:
-                paths.begin(self._note)
+                paths.begin(self._unfinished)
         except StatewardError as error:
             raise CommandNotStartedError(str(error), error.exit_status) from error
         with Recording() as recording:
-            self._start(recording.add, idempotency_key)
+            try:
+                self._start(recording.add, idempotency_key)
+            except CommandFailedError as error:
+                error.tries = self._turn.tries
+                error.outcome = self._outcome(recording, _INLINE_WITH_FAILURE).stored()
+                raise
             outcome = self._outcome(recording)
         if paths.names:
             outcome.paths, outcome.files = paths.names, paths.save()
@@ -131,20 +186,22 @@ class CommandStep:
             self._show(stream, data)
             record(stream, data)
 
-        command, step = self._command, self._run._steps.frame().step
+        command, step = self._command, self._run.current_step
         save = partial(self._paths.save_progress, self._identity, step)
         execution = Execution(command.arguments, on_output, command.every, save)
-        status = execution.run(key)
+        status = execution.run(key, str(self._killed))
         self._masks.finish()
+        with suppress(StatewardError):  # The command may have removed the checkout.
+            self._pin.follow()
         if execution.signals:
             # A command may well exit with 0 when it is asked to stop, and yet be unfinished.
             self._say(f"The step {command.name!r} was interrupted, and is not done.")
             raise Terminated(status or 128 + execution.signals[0])
         if status:
-            doubt = command.effect and not command.idempotent
-            what = "It may have had its effect" if doubt else "It runs again next time"
-            message = f"The step {command.name!r} exited with {status}. {what}."
-            raise CommandFailedError(message, status)
+            doubt = " It may have had its effect." * (command.effect and not command.idempotent)
+            raise CommandFailedError(
+                f"The step {command.name!r} exited with {status}.{doubt}", status
+            )
 
     def _probe(self, idempotency_key: str) -> dict[str, Any] | None:
         assert self._command.probe
@@ -166,8 +223,8 @@ class CommandStep:
             recording.add(STDOUT, answer.stdout)
             return self._outcome(recording).stored()
 
-    def _outcome(self, recording: Recording) -> Outcome:
-        short, long = recording.store(self._storage)
+    def _outcome(self, recording: Recording, *inline: int) -> Outcome:
+        short, long = recording.store(self._storage, *inline)
         return Outcome(version=2, output=short, long_output=long, masked=self._masks.variables())
 
     def _show(self, stream: int, data: bytes) -> None:
@@ -180,34 +237,49 @@ class CommandStep:
         for record, command, files in self._storage.progress():
             if command == self._identity and self._paths.names:
                 self._say(f"Restoring what the step {self._command.name!r} had done so far.")
-                with self._pausing(record.step):
-                    self._paths.resume(
-                        files, foreign=self._storage.is_foreign(record), partly=False
-                    )
-                return
+                with self._storage.replaying(record) as terms:
+                    return self._paths.resume(files, terms)
 
-    def _replay(self, outcome: Outcome) -> None:
-        command, record = self._command, self._recorded(self._identity)
-        assert record
-        foreign = self._storage.is_foreign(record)
-        playback = Playback(outcome, self._storage, foreign)
-        if playback.lacks_secret and not (command.effect or self._paths.names):
-            self._say(f"The step {command.name!r} runs again: {playback.hindrance}")
-            return self._start(lambda stream, data: None)
-        with self._pausing(record.step):
-            if playback.hindrance:
+    def _replay(self, step: str, outcome: Outcome) -> None:
+        command = self._command
+        with self._storage.replaying(self._attempt.fold.results[step]) as terms:
+            playback = Playback(outcome, self._storage, terms.foreign)
+            if playback.lacks_secret and not (command.effect or self._paths.names):
+                self._say(f"The step {command.name!r} runs again: {playback.hindrance}")
+                return self._start(lambda stream, data: None)
+            if playback.hindrance and not terms.partly:
                 raise NotRestoredError(playback.hindrance)
             if outcome.files:
-                self._paths.restore(outcome.files, foreign=foreign, partly=False)
+                self._paths.restore(outcome.files, terms)
         self._say(f"The step {command.name!r} is already done. Replaying it.")
         if self._paths.names and not outcome.files:
             self._say("It was settled without its files, so there are none to restore.")
+        self._play(playback)
+
+    def _fail_again(self, step: str, error: CommandFailedError) -> CommandFailedError:
+        """The error's attributes come from the store, and may be a read-only job's."""
+        stored, record = vars(error), self._attempt.fold.failures[step]
+        status, tries = (
+            number if type(number := stored.get(name)) is int and number > 0 else 1
+            for name in ("exit_status", "tries")
+        )
+        self._turn.recorded_tries = tries
+        outcome = Outcome.of(stored.get("outcome"))
+        self._play(Playback(outcome, self._storage, is_foreign(self._attempt, record)))
+        redo = self._run.advice.command("resolve", "--redo", step)
+        return CommandFailedError(
+            f"The step {self._command.name!r} exited with {status} before, and an effect followed, "
+            f"so that is replayed. To try it again:\n  {redo}",
+            status % 256 or 1,
+        )
+
+    def _play(self, playback: Playback) -> None:
+        if playback.hindrance:
+            self._say(f"Part of its output is left out: {playback.hindrance}")
         playback.play(self._show)
         self._masks.finish()
 
-    @contextmanager
-    def _pausing(self, step: str) -> Iterator[None]:
-        try:
-            yield
-        except NotRestoredError as error:
-            raise self._storage.cannot_replay(step, str(error)) from error
+
+def _digest(identity: str) -> str:
+    """As the run knows a call whose one argument is `identity`."""
+    return fingerprint([(identity,), {}])

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from stateward._util.process import Child
 from stateward.errors import EffectNotDoneError, StatewardError
@@ -20,6 +21,9 @@ class CommandFailedError(StatewardError):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.exit_status = status
+        self.outcome: dict[str, Any] = {}
+        """What the command printed. It is stored with the error, as is `tries`."""
+        self.tries = 1
 
 
 class CommandNotStartedError(CommandFailedError, EffectNotDoneError):
@@ -42,9 +46,9 @@ class Execution:
         self.signals: list[int] = []
         """Those that asked it to stop."""
 
-    def run(self, key: str) -> int:
+    def run(self, key: str, mark: str) -> int:
         with self._forwarding_signals():
-            child = self._child = self._start(key)
+            child = self._child = self._start(key, mark)
             try:
                 for number in self.signals:  # These came while it was starting.
                     child.send(number)
@@ -52,9 +56,9 @@ class Execution:
             finally:
                 child.close(relay=True)
 
-    def _start(self, key: str) -> Child:
+    def _start(self, key: str, mark: str) -> Child:
         try:
-            return Child(self._arguments, self._on_output, env=environment(key))
+            return Child(self._arguments, self._on_output, mark, env=environment(key))
         except OSError as error:
             raise CommandNotStartedError(
                 f"Cannot run {self._arguments[0]!r}: {error.strerror}. For pipes and other shell "

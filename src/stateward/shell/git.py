@@ -59,3 +59,7 @@ def ignores_all_of(folder: Path) -> bool:
         return False
     # A .gitignore may also ignore everything and then list the sources.
     return all(name.startswith(".") for name in ask(folder, "ls-files", "-z") or ())
+
+
+def has_commit(folder: Path, commit: str) -> bool:
+    return bool(ask(folder, "rev-parse", "-q", "--verify", f"{commit}^{{commit}}"))

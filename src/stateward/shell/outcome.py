@@ -6,11 +6,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from stateward.shell.files import Blobs
 from stateward.shell.recording import ENV, FILES, OUTPUT, PATH, STDERR, Frame, played
 from stateward.shell.secrets import as_bytes, as_text, filled
+
+
+class _Summary(Struct):
+    paths: list[str] = []
+    files: str = ""
+    masked: list[str] = []
 
 
 class Outcome(Struct, kw_only=True, omit_defaults=True):
@@ -34,6 +40,14 @@ class Outcome(Struct, kw_only=True, omit_defaults=True):
         try:
             return msgspec.convert(value, cls)
         except msgspec.ValidationError:
+            return cls()
+
+    @classmethod
+    def within(cls, raw: Raw) -> "Outcome":
+        """Of another step's result, which may be any value of a Python step."""
+        try:
+            return cls(**msgspec.structs.asdict(msgspec.json.decode(raw, type=_Summary)))
+        except msgspec.DecodeError:
             return cls()
 
     def stored(self) -> dict[str, Any]:

@@ -5,13 +5,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from stateward.errors import StateConflictError, StatewardError
+from stateward.errors import (
+    StateConflictError,
+    StateIntegrityError,
+    StateNotFoundError,
+    StatewardError,
+)
 from stateward.log.records import Event
+from stateward.runs.fold import RunFold
 from stateward.shell.files import Snapshots, Terms
-from stateward.shell.local import Notes, Unfinished
+from stateward.shell.local import Unfinished
 from stateward.shell.outcome import Outcome
 from stateward.shell.storage import Storage
-from stateward.values import dumps, loads
+from stateward.values import dumps
 
 _MOST_REUSED = 8
 
@@ -20,26 +26,24 @@ class Paths:
     def __init__(
         self,
         storage: Storage,
-        notes: Notes,
         paths: Sequence[str],
         spare: Sequence[str],
         say: Callable[[str], None],
     ) -> None:
-        self._storage, self._notes, self._say = storage, notes, say
+        self._storage, self._notes, self._say = storage, storage.notes, say
         self._snapshots = Snapshots(storage, spare=spare)
         self.names = self._snapshots.names(paths)
         self._places = [os.fsencode(place) for place in self._snapshots.places(paths)]
         self._progress = ""
 
-    def restore(self, files: str, *, foreign: bool, partly: bool) -> None:
-        terms = Terms(foreign=foreign, partly=partly, unfinished=self._notes.busy_places())
+    def restore(self, files: str, terms: Terms) -> None:
         if left := self._snapshots.restore(files, self.names, terms):
             self._say(f"Left as it is on this machine: {_listed(left)}.")
 
-    def resume(self, files: str, *, foreign: bool, partly: bool) -> None:
+    def resume(self, files: str, terms: Terms) -> None:
         """Puts back what an earlier attempt's command had done so far."""
         self._snapshots.note(self.names)
-        self.restore(files, foreign=foreign, partly=partly)
+        self.restore(files, terms)
         self._progress = files
 
     def begin(self, note: Path) -> None:
@@ -76,16 +80,27 @@ class Paths:
             self._say(f"The command's progress was not saved this time. {error}")
 
     def _reuse(self) -> None:
-        """Learns which chunks the run has already."""
-        fold = self._storage.attempt.fold
+        """Learns which chunks the run has already, or else the last run of its series."""
+        own = self._snapshots_in(self._storage.attempt.fold)
+        if not any(set(self.names).intersection(paths) for paths in own):
+            for earlier in self._storage.earlier_runs():
+                if files := self._snapshots_in(earlier.fold).get(tuple(self.names)):
+                    self._storage.offer(earlier)
+                    own[tuple(self.names)] = files
+                    break
+        # The last to be read decides how files are cut.
+        for paths in sorted(own, key=set(self.names).isdisjoint)[:_MOST_REUSED][::-1]:
+            with suppress(StateIntegrityError, StateNotFoundError):
+                self._snapshots.reuse(own[paths])
+
+    def _snapshots_in(self, fold: RunFold) -> dict[tuple[str, ...], str]:
+        """The newest for each set of paths."""
         results = [record.payload.value for record in reversed(fold.results.values())]
         newest: dict[tuple[str, ...], str] = {}
-        for outcome in (Outcome.of(loads(raw)) for raw in results if b'"files"' in bytes(raw)):
-            if outcome.files in fold.attachments:
+        for raw in (raw for raw in results if b'"files"' in bytes(raw)):
+            if (outcome := Outcome.within(raw)).files in fold.attachments:
                 newest.setdefault(tuple(outcome.paths), outcome.files)
-        for paths in sorted(newest, key=set(self.names).isdisjoint)[:_MOST_REUSED]:
-            with suppress(StatewardError):
-                self._snapshots.reuse(newest[paths])
+        return newest
 
 
 def _listed(paths: Sequence[str]) -> str:

@@ -53,7 +53,9 @@ class Recording(ExitStack):
                 self._turns.pop()
             self._turns.append((stream, self._spools[stream].tell()))
 
-    def store(self, blobs: Blobs) -> tuple[list[tuple[int, str]], list[str]]:
+    def store(
+        self, blobs: Blobs, inline: int = _INLINE_BYTES
+    ) -> tuple[list[tuple[int, str]], list[str]]:
         """The frames themselves if they are short, or else the references of attachments."""
         for stream, name in FILES.items():
             self.add(stream, _read(name)[self._earlier[stream] :])
@@ -63,7 +65,7 @@ class Recording(ExitStack):
             if len(blob) > 2 * _FRAME_BYTES:
                 references.append(blobs.attach(bytes(blob)))
                 blob.clear()
-        if not references and len(blob) <= _INLINE_BYTES:
+        if not references and len(blob) <= inline:
             return [(stream, as_text(data)) for stream, data in _parsed(bytes(blob))], []
         return [], [*references, blobs.attach(bytes(blob))]
 

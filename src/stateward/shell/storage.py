@@ -1,22 +1,31 @@
 """Where a run keeps its commands' files and long output."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
-from stateward.errors import RunPausedError
-from stateward.log.records import Applied, Record
+from stateward.errors import StateNotFoundError
+from stateward.log.records import Applied, Attachment, Record
 from stateward.runs.attempt import Attempt
-from stateward.runs.run import Run
+from stateward.runs.internal import InternalRun
+from stateward.shell.commits import is_accepted
+from stateward.shell.files import NotRestoredError, Terms
+from stateward.shell.local import Notes
 from stateward.values import loads
+
+_MOST_EARLIER_RUNS = 3
+_MOST_LENDERS = 8
 
 
 class Storage:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: InternalRun, attempt: Attempt | None = None) -> None:
+        """A run that is not open yet needs its `attempt`."""
         self._run = run
-
-    @property
-    def attempt(self) -> Attempt:
-        return self._run._steps.attempt
+        self.attempt = attempt or run.attempt
+        self.notes = Notes(self.attempt.log.namespace, self.attempt.name)
+        self._lenders: dict[str, str] = {}
 
     @property
     def sealed(self) -> bool:
@@ -26,7 +35,41 @@ class Storage:
         return self._run.attach(data)
 
     def fetch(self, reference: str) -> bytes:
-        return self._run.fetch(reference)
+        if lender := self._lenders.get(reference):
+            return self.attempt.other(lender).fetch(reference)
+        return self.attempt.fetch(reference)
+
+    # Sharing with the earlier runs of a series.
+
+    def earlier_runs(self) -> Iterator[Attempt]:
+        attempt, row = self.attempt, self.attempt.row()
+        if series := row and row.state.series:
+            with attempt.main.lock:
+                rows = attempt.main.fold.runs(series=series, limit=100)
+            rows.sort(key=lambda row: -row.state.started)
+            names = (r.name for r in rows if r.name != attempt.name and not r.state.thinned)
+            yield from map(attempt.other, islice(names, _MOST_EARLIER_RUNS))
+
+    def offer(self, earlier: Attempt) -> None:
+        """What that run has can now be shared. What is spread over too many runs is stored anew."""
+        held = {
+            ref: r.payload.lender or earlier.name for ref, r in earlier.fold.attachments.items()
+        }
+        usual = {name for name, _ in Counter(held.values()).most_common(_MOST_LENDERS)}
+        for ref, name in held.items():
+            if name in {earlier.name, *usual} and ref in self.attempt.other(name).fold.attachments:
+                self._lenders[ref] = name
+
+    def has(self, reference: str) -> bool:
+        return reference in self.attempt.fold.attachments or reference in self._lenders
+
+    def share(self, references: Iterable[str]) -> None:
+        attempt, step = self.attempt, self._run.current_step
+        for ref in references:
+            if ref not in attempt.fold.attachments:
+                attempt.writer.owe(attempt.make(Attachment(ref, lender=self._lenders[ref]), step))
+
+    # Replaying.
 
     def snapshots(self) -> Iterator[str]:
         """A snapshot is the last that its step attaches. A redo takes no attachment away."""
@@ -45,19 +88,38 @@ class Storage:
         results = self.attempt.fold.results.values()
         return next(r for r in results if f'"{reference}"'.encode() in bytes(r.payload.value))
 
-    def cannot_replay(self, step: str, why: str) -> RunPausedError:
-        return self._run._steps.advice.redo(
-            "not_restored", f"{step!r} cannot be replayed: {why}", step
-        )
+    @contextmanager
+    def replaying(self, record: Record[Any]) -> Iterator[Terms]:
+        """Gives the terms on which to restore what the record holds, and pauses if that fails."""
+        attempt, advice, step = self.attempt, self._run.advice, record.step
+        try:
+            yield Terms(
+                foreign=is_foreign(attempt, record),
+                partly=is_accepted(attempt, step, record),
+                unfinished=self.notes.busy_places(),
+            )
+        except StateNotFoundError as error:
+            raise advice.redo(
+                "not_restored", f"{step!r} cannot be replayed. {error}", step
+            ) from error
+        except NotRestoredError as error:
+            ways = {"To go on, leaving that as it is": "--accept"}
+            if step in attempt.fold.results and not attempt.fold.is_effect(step):
+                ways["To do the work again from there"] = "--redo"
+            how = [f"{why}:\n  {advice.command('resolve', it, step)}" for why, it in ways.items()]
+            what = f"{step!r} cannot be replayed: {error}"
+            raise advice.pause(
+                "not_restored", what, "\n".join(["Mend that, or choose.", *how])
+            ) from error
 
-    def is_foreign(self, record: Record[Any]) -> bool:
-        """Whether this job is trusted, and the record came from a read-only one."""
-        attempt = self.attempt
-        if attempt.log.journal or not attempt.fold._applied:
-            return False
-        # `apply` commits a job's records together with a note of what it took.
-        return any(
-            record.salt in {each.salt for each in commit.records}
-            for commit in attempt.stream.history()
-            if any(isinstance(each.payload, Applied) for each in commit.records)
-        )
+
+def is_foreign(attempt: Attempt, record: Record[Any]) -> bool:
+    """Whether this job is trusted, and the record came from a read-only one."""
+    if not (attempt.writer.trusted and attempt.fold.has_proposals):
+        return False
+    # `apply` commits a job's records together with a note of what it took.
+    return any(
+        record.salt in {each.salt for each in commit.records}
+        for commit in attempt.stream.history()
+        if any(isinstance(each.payload, Applied) for each in commit.records)
+    )

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -100,7 +100,7 @@ class CommandRunner:
         environment |= {"PATH": search_path, "HOME": home, "TMPDIR": home}
         environment |= {"NO_COLOR": "1", "TERM": "dumb"}
         output = _Output()
-        streams = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
         try:
             child = Child(line, output.add, cwd=self.workspace.root, env=environment, **streams)
         except OSError as error:

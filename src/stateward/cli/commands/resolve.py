@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from stateward.engine import Engine
     from stateward.runs.settling import Settling
 
-_ACTIONS = ("done", "not_done", "renamed", "skip", "redo", "reopen", "abandon", "fork")
+_ACTIONS = ("done", "not_done", "renamed", "skip", "redo", "accept", "reopen", "abandon", "fork")
 _GOES_WITH = {
     "step": ("done", "not_done", "renamed", "skip"),
     "result": ("done",),
@@ -32,6 +32,7 @@ _GOES_WITH = {
 @click.option("--arguments", default="", metavar="DIGEST", help="With --renamed, as a pause says.")
 @click.option("--skip", is_flag=True, help="The code no longer makes the call.")
 @click.option("--redo", metavar="POINTER", help="Work again from a step, checkpoint:N or start.")
+@click.option("--accept", metavar="WHAT", help="Go on with the commit or step that a pause names.")
 @click.option("--reopen", is_flag=True, help="Let a finished run do new work.")
 @click.option("--abandon", is_flag=True, help="End the run for good.")
 @click.option("--fork", metavar="NAME", help="Choose this side of a forked artifact history.")
@@ -56,6 +57,8 @@ def command(engine: "Engine", run: str | None, step: str, by: str, **asked: Any)
     if action == "redo":
         runs.redo(run, asked["redo"], by=by)
         say_written(engine, f"The run {run!r} will work again from {asked['redo']!r}.")
+    elif action == "accept":
+        say(f"The run {run!r} will go on with {runs.accept(run, asked['accept'], by=by)!r}.")
     elif action == "reopen":
         runs.reopen(run, by=by)
         say(f"The run {run!r} can do new work.")

@@ -12,9 +12,11 @@ from stateward.config import cache_folder
 from stateward.engine import Engine
 from stateward.errors import InvalidInputError
 from stateward.runs.attempt import Attempt
+from stateward.runs.internal import InternalRun
 from stateward.runs.manager import Opening
-from stateward.runs.run import Run
 from stateward.shell.command import Command, CommandStep
+from stateward.shell.local import Notes
+from stateward.shell.script import Script
 from stateward.values import check_name
 
 
@@ -63,13 +65,20 @@ def command(
         words = ["stateward", "step", step.name, "--run", name, *flags, *["--finish"] * finish]
         return f"{shlex.join(words)}{engine.options} -- {shlex.join(step.arguments)}"
 
+    def prepared() -> tuple[InternalRun, CommandStep]:
+        attempt = Attempt(engine.gate, engine.runs.name_for(run, series))
+        opening = Opening(
+            name=run, series=series, command=again, share="script", finish=finish, attempt=attempt
+        )
+        handle = InternalRun(engine.runs, opening)
+        return handle, CommandStep(handle, attempt, step, spare, say)
+
+    spare = _own_files(engine) if step.paths else []
     engine.gate.catch_up()
-    attempt = Attempt(engine.gate, engine.runs.name_for(run, series))
-    opening = Opening(
-        name=run, series=series, command=again, share="script", finish=finish, attempt=attempt
-    )
-    handle = Run(engine.runs, opening)
-    work = CommandStep(handle, attempt, step, _own_files(engine) if step.paths else [], say)
+    handle, work = prepared()
+    if series and work.give_way():
+        say(f"The open run of the series {series!r} began on another commit, and is abandoned.")
+        handle, work = prepared()
     with handle:
         if not handle.resumed:
             say_starting(handle.id)
@@ -96,8 +105,10 @@ def _checked(names: tuple[str, ...], every: str | None, **options: Any) -> Comma
 
 def _finish(engine: Engine, run: str | None, series: str | None) -> None:
     engine.gate.catch_up()
-    name = engine.runs.read(engine.runs.name_for(run, series, new=False)).name
-    with Run(engine.runs, Opening(name=name, share="script")):
+    attempt = engine.runs.read(engine.runs.name_for(run, series, new=False))
+    name = attempt.name
+    Script(attempt, Notes(engine.log.namespace, name)).require_going()
+    with InternalRun(engine.runs, Opening(name=name, share="script")):
         pass
     say_finished(engine, name)
 

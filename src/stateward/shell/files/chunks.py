@@ -2,8 +2,8 @@
 
 Where chunks are cut depends on their content, so their sizes could identify a known file even
 under encryption (ePrint 2025/532). Three things hide them: the store sees only whole packs, a
-pack ends in a random amount of noise, and the cuts depend on a seed that each run draws anew and
-keeps inside its sealed snapshots. The rough size of a change is not hidden.
+pack ends in a random amount of noise, and the cuts depend on a random seed that is kept
+inside its sealed snapshots. The rough size of a change is not hidden.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import IO, BinaryIO, Protocol, cast
 
 from msgspec import Struct
@@ -32,6 +33,12 @@ class Blobs(Protocol):
 
     def snapshots(self) -> Iterable[str]:
         """The references of the run's snapshots, the newest first. Some may be of other blobs."""
+
+    def has(self, reference: str) -> bool:
+        """Whether it is the run's own, or can be shared with an earlier run."""
+
+    def share(self, references: Iterable[str]) -> None:
+        """Makes them the run's own, if they are not yet."""
 
     def attach(self, data: bytes) -> str: ...
 
@@ -66,8 +73,10 @@ class Chunks:
         self._pending: list[Chunk] = []
 
     def learn(self, chunks: Iterable[Chunk]) -> None:
+        has = cache(self.blobs.has)
         for chunk in chunks:
-            self._known.setdefault(chunk.digest, chunk)
+            if has(chunk.pack):
+                self._known.setdefault(chunk.digest, chunk)
 
     def write(self, file: IO[bytes], size: int, average: int = FILE_CHUNK_BYTES) -> list[Chunk]:
         """The chunks say where they are only after `flush`. `size` need not be exact."""

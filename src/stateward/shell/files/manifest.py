@@ -80,8 +80,11 @@ def write_manifest(chunks: Chunks, manifest: Manifest) -> str:
         head.manifest = chunks.write(io.BytesIO(data), len(data), _CHUNK_BYTES)
         chunks.flush()
     root = msgspec.json.encode(head)
+    used = chain(head.manifest, *map(_chunks_of, manifest.trees.values()))
+    chunks.blobs.share({chunk.pack for chunk in used})
     if digest(root) not in chunks.roots:
         chunks.roots[digest(root)] = chunks.blobs.attach(root)
+    chunks.blobs.share([chunks.roots[digest(root)]])
     return chunks.roots[digest(root)]
 
 

@@ -1,0 +1,102 @@
+"""Finds the script that a `stateward step` is part of: the Actions job, or the calling shell."""
+
+import os
+import re
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from stateward.values import fingerprint
+
+if TYPE_CHECKING:
+    from psutil import Process
+
+_SHELL = r"-?(a|ba|da|k|mk|z|fi|c|tc)?sh[\d.]*|busybox|pwsh|powershell"
+# These start the command that they are given, and decide nothing.
+_WRAPPER = r"timeout|time|env|nice|nohup|sudo|xargs|flock|stdbuf|setsid|uvx?|pipx|poetry|stateward"
+
+
+class Origin(Struct, frozen=True):
+    """Which script made a call. This is a stored format."""
+
+    name: str
+    """The workflow's job, or the script's file. Empty for a script that has none."""
+    arguments: str
+    """A digest."""
+    attempt: str
+
+
+class Caller:
+    @cached_property
+    def origin(self) -> Origin | None:
+        """None if the caller is no shell. Such a program may as well be starting over each time."""
+        get = os.environ.get
+        if get("GITHUB_RUN_ID"):
+            job = [get(name, "") for name in ("GITHUB_WORKFLOW", "GITHUB_JOB", "STATEWARD_JOB")]
+            attempt = f"{get('GITHUB_RUN_ID')}.{get('GITHUB_RUN_ATTEMPT', '1')}"
+            return Origin("/".join(filter(None, job)) or "job", "", attempt)
+        if not self.shell:
+            return None
+        file, arguments = _script_in(self._found[1])
+        return Origin(file, fingerprint(arguments), self.shell)
+
+    @property
+    def shell(self) -> str:
+        """Tells the calling shell's process from every other. Empty if there is none."""
+        return self._found[0]
+
+    @property
+    def is_typing(self) -> bool:
+        """Whether a person may have done anything at all since the last step."""
+        return not os.environ.get("GITHUB_RUN_ID") and not any(_script_in(self._found[1]))
+
+    def has_company(self) -> bool:
+        """Whether the calling shell has other commands running."""
+        import psutil
+
+        with suppress(psutil.Error):
+            if shell := self._found[2]:
+                own = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+                others = (child for child in shell.children() if child.pid not in own)
+                return any(child.status() != psutil.STATUS_ZOMBIE for child in others)
+        return False
+
+    @cached_property
+    def _found(self) -> "tuple[str, list[str], Process | None]":
+        import psutil
+
+        with suppress(psutil.Error):
+            process = psutil.Process().parent()
+            while process and re.fullmatch(_WRAPPER, _program(process)):
+                process = process.parent()
+            if process and re.fullmatch(_SHELL, _program(process)):
+                words = process.cmdline()
+                with suppress(psutil.AccessDenied):
+                    # A subshell is a copy of its shell, with the same command line.
+                    while (outer := process.parent()) and outer.cmdline() == words:
+                        process = outer
+                return f"{process.pid}.{_started(process)}", words, process
+        return "", [], None
+
+
+def _program(process: "Process") -> str:
+    return os.path.basename((process.cmdline() or [""])[0]).removesuffix(".exe")
+
+
+def _started(process: "Process") -> str:
+    """On Linux by the kernel's ticks, since the time of day that psutil gives moves with NTP."""
+    with suppress(OSError), open(f"/proc/{process.pid}/stat", "rb") as status:
+        return status.read().rpartition(b") ")[2].split()[19].decode()
+    return f"{process.create_time():.2f}"
+
+
+def _script_in(words: list[str]) -> tuple[str, list[str]]:
+    """The name of a shell's script file, and its arguments. With `-c`, only the latter."""
+    rest, is_inline = words[1:], False
+    while rest and rest[0].startswith(("-", "+")):
+        is_inline |= bool(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", rest[0]))
+        takes_value = re.fullmatch(r"[-+][a-zA-Z]*[oO]|--rcfile|--init-file", rest[0])
+        rest = rest[2 if takes_value else 1 :]
+    return ("", rest) if is_inline or not rest else (os.path.basename(rest[0]), rest[1:])

@@ -1,0 +1,165 @@
+"""The rules of replay for a script, each of whose steps is a process of its own.
+
+A Python run counts its calls in memory. A script's attempt keeps a list of them on this machine,
+and each step works out from it which call it is:
+
+- A step that failed is the same call again, until an effect has followed the failure. From then on
+  the failure is part of the run's path: it is replayed, and the next try is a new call.
+- A step that succeeded is the same call again, except in the body of a retry loop.
+"""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from stateward.errors import RunPausedError
+from stateward.log.records import Event
+from stateward.runs.attempt import Attempt
+from stateward.runs.ids import path_of
+from stateward.runs.recorded import Recorded
+from stateward.shell.caller import Caller, Origin
+from stateward.shell.local import Notes
+from stateward.values import dumps
+
+Kind = tuple[str, str]
+"""A step's name, and the digest of its command."""
+
+Stage = Literal["begun", "done", "failed", "paused"]
+
+_LEAST_PATIENCE, _MOST_PATIENCE = 0.5, 15
+
+
+class Turn(Struct):
+    """One call that this attempt of the script has made."""
+
+    kind: Kind
+    occurrence: int
+    shell: str
+    effect: bool
+    stage: Stage = "begun"
+    tries: int = 1
+    """How often in a row this attempt has made the call."""
+    recorded_tries: int = 0
+    """How often in a row the attempt that recorded its failure did."""
+
+
+class Script:
+    def __init__(self, attempt: Attempt, notes: Notes) -> None:
+        self._attempt, self._notes = attempt, notes
+        self.caller = Caller()
+
+    def note(self, turn: Turn, stage: Stage) -> None:
+        turn.stage = stage
+        if file := self._file():
+            with suppress(OSError), file.open("ab", buffering=0) as opened:
+                opened.write(msgspec.json.encode(turn) + b"\n")
+
+    def require_going(self, kind: Kind | None = None) -> None:
+        """Rule 6. To an `if` or `||`, a step that paused looks like one that failed."""
+        state, head = self._attempt.found and self._attempt.found.state, self._attempt.stream.head()
+        # Whatever a person has resolved since then has moved the head.
+        if state and state.status == "paused" and state.head == (head.position, head.hash):
+            has_paused = any(turn.stage == "paused" for turn in self._ended())
+            if has_paused and state.reason != "redo" and self.is_under_way(kind):
+                raise RunPausedError(state.message, reason=state.reason, remedy=state.remedy)
+
+    def is_under_way(self, kind: Kind | None) -> bool:
+        """Whether this attempt has made other steps, and comes to this one for the first time."""
+        made = [turn.kind for turn in self._ended()]
+        return bool(made) and kind not in made and not self.caller.is_typing
+
+    def next_turn(self, kind: Kind, effect: bool) -> Turn:
+        turns, turn = self._ended(), Turn(kind, 1, self.caller.shell, effect)
+        if (at := _last(turns, kind)) is None:
+            return turn
+        last, turn.occurrence = turns[at], turns[at].occurrence
+        if last.stage == "done":
+            turn.occurrence += last.shell == turn.shell and _is_in_retry_loop(turns, at)
+            return turn
+        recorded = Recorded(self._attempt.fold)
+        step = recorded.find((*kind, last.occurrence))
+        stays = step and recorded.has_failed(step) and recorded.is_followed(step)
+        is_spent = last.tries >= last.recorded_tries or any(t.effect for t in turns[at + 1 :])
+        if stays and is_spent:
+            turn.occurrence += 1
+        else:
+            turn.tries = last.tries + 1
+        return turn
+
+    def sign(self, name: str) -> None:
+        """Stores, with the run's next write, that this script makes the step."""
+        if origin := self.caller.origin:
+            event = Event("script", dumps(msgspec.structs.asdict(origin)))
+            self._attempt.writer.owe(self._attempt.make(event, name))
+
+    def unreached_effects(self) -> list[str]:
+        """Those of an earlier attempt of this script. Waits for its steps that run side by side."""
+        began, recorded = time.monotonic(), Recorded(self._attempt.fold)
+        while missing := self._unreached(recorded):
+            patience = _MOST_PATIENCE if self.caller.has_company() else _LEAST_PATIENCE
+            if time.monotonic() - began > patience:
+                return self._unreached(recorded)
+            time.sleep(0.1)
+        return missing
+
+    def _unreached(self, recorded: Recorded) -> list[str]:
+        if not (ours := self.caller.origin):
+            return []
+        fold, reached = self._attempt.fold, {(*t.kind, t.occurrence) for t in self._turns()}
+        origins = {step: self._origin(step) for step in recorded.inside.get("", ())}
+        shared = {origins[s] for s in origins if recorded.identities[s] in reached}
+
+        def is_earlier_attempt(theirs: Origin | None) -> bool:
+            if not theirs or theirs.name != ours.name or theirs.attempt == ours.attempt:
+                return False
+            return theirs.arguments == ours.arguments or theirs in shared
+
+        return [
+            step
+            for step, origin in origins.items()
+            if fold.is_effect(step) and step not in fold.loose and is_earlier_attempt(origin)
+            if recorded.identities[step] not in reached
+        ]
+
+    def _origin(self, step: str) -> Origin | None:
+        if record := self._attempt.fold.notes.get(("script", path_of(step))):
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(record.payload.data, type=Origin)
+        return None
+
+    def _ended(self) -> list[Turn]:
+        return [turn for turn in self._turns() if turn.stage != "begun"]
+
+    def _turns(self) -> list[Turn]:
+        with suppress(OSError, msgspec.DecodeError):
+            if file := self._file():
+                return msgspec.json.Decoder(Turn).decode_lines(file.read_bytes())
+        return []
+
+    def _file(self) -> Path | None:
+        origin, row = self.caller.origin, self._attempt.row()
+        if not (origin and row):
+            return None
+        return self._notes.file_for("turns", repr(origin), repr(row.state.started))
+
+
+def _last(turns: list[Turn], kind: Kind) -> int | None:
+    return next((at for at in reversed(range(len(turns))) if turns[at].kind == kind), None)
+
+
+def _is_in_retry_loop(turns: list[Turn], at: int) -> bool:
+    """Whether the call came after a step's failure, and that step alone has failed again since.
+
+    So `until check; do restart; done` restarts each time, while `until publish && verify` publishes
+    once.
+    """
+    since = {turn.kind for turn in turns[at + 1 :] if turn.stage != "done"}
+    if len(since) != 1 or not turns[at].shell:
+        return False
+    condition = since.pop()
+    tries = (_last(turns[:at], condition), _last(turns, condition))
+    return all(place is not None and turns[place].stage == "failed" for place in tries)

@@ -1,0 +1,54 @@
+"""Large paths through a read-only job, night after night."""
+
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from support.cli import cli
+
+from stateward.engine import Engine
+
+pytestmark = pytest.mark.usefixtures("store")
+
+
+def install(monkeypatch, *options, series=("--series", "n")):
+    Path("../proposals").unlink(missing_ok=True)
+    with monkeypatch.context() as job:
+        job.setenv("STATEWARD_PROPOSALS", "../proposals")
+        cli("step", "install", *series, "--path", "modules", *options, "--", "true")
+
+
+def write(files, size):
+    data = {str(n): random.Random(n).randbytes(size) for n in range(files)}
+    Path("modules").mkdir(exist_ok=True)
+    for name, content in data.items():
+        Path("modules", name).write_bytes(content)
+    return data
+
+
+def stored():
+    return sum(path.stat().st_size for path in Path("../store").iterdir())
+
+
+def test_a_series_stores_unchanged_files_once_and_gc_keeps_what_it_shares(monkeypatch):
+    Path("stateward.yml").write_text("state: {retention_steps: 1}")
+    sizes = []
+    for night in range(3):
+        data = write(20, 200_000)
+        install(monkeypatch)
+        cli("apply", "../proposals")
+        if night < 2:
+            cli("step", "more", "--series", "n", "--finish", "--", "true")
+        sizes.append(stored())
+    assert sizes[2] < 1.05 * sizes[0]
+    cli("gc", "--older-than", "0s", "--config", "stateward.yml")
+    shutil.rmtree("modules")
+    install(monkeypatch)
+    assert {name: Path("modules", name).read_bytes() for name in os.listdir("modules")} == data
+    cli("verify")
+    cli("step", "more", "--series", "n", "--finish", "--", "true")
+    cli("gc", "--older-than", "0s", "--config", "stateward.yml")
+    with Engine() as engine:
+        assert not engine.runs.read("n-1").fold.attachments

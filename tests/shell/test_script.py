@@ -1,0 +1,128 @@
+"""The rules of replay across the processes of a script."""
+
+import os
+from pathlib import Path
+
+import pytest
+from support.cli import cli
+from support.steps import follow, lines, script, step
+
+pytestmark = pytest.mark.usefixtures("store")
+
+CHECK = ("check", "echo x >> checks; echo sick; [ -e healthy ] || exit 7")
+
+
+@pytest.fixture
+def job(monkeypatch):
+    def job(name="work", attempt=1):
+        for key, value in {"RUN_ID": "5", "RUN_ATTEMPT": str(attempt), "JOB": name}.items():
+            monkeypatch.setenv(f"GITHUB_{key}", value)
+
+    job()
+    return job
+
+
+def effect(name, status=0):
+    return step(name, f"echo {name} >> done", "--effect", status=status)
+
+
+def test_a_failure_that_an_effect_followed_is_replayed_as_often_as_it_came(job):
+    for attempt in (1, 2):
+        job(attempt=attempt)
+        for _ in range(2):
+            failed = step(*CHECK, status=7)
+            assert failed.stdout == "sick\n"
+        effect("roll-back")
+        Path("healthy").touch()
+    assert (lines("done"), len(lines("checks"))) == (["roll-back"], 2)
+    follow(failed, "--redo")
+    job(attempt=3)
+    step(*CHECK)
+    follow(effect("deploy", status=75), "--skip")
+    effect("deploy")
+    assert lines("done") == ["roll-back", "deploy"]
+
+
+def test_a_long_failure_is_replayed_whole(job):
+    printed = step("check", "seq 50000; exit 3", status=3).stdout
+    effect("report")
+    job(attempt=2)
+    assert step("check", "seq 50000; exit 3", status=3).stdout == printed
+
+
+def test_a_loop_with_no_effect_gets_past_a_replayed_failure(job):
+    step(*CHECK, status=7)
+    effect("report")
+    Path("healthy").touch()
+    job(attempt=2)
+    step(*CHECK, status=7)
+    step(*CHECK)
+
+
+def test_the_steps_of_a_job_check_anew_after_an_effect(job):
+    for attempt in (1, 2):
+        job(attempt=attempt)
+        step(*CHECK, status=7)
+        step("restart", "touch healthy", "--effect")
+        step(*CHECK)
+    assert len(lines("checks")) == 2
+
+
+def test_a_retry_loop_performs_its_effect_each_time_round_and_a_replay_follows_it():
+    loop = """until (step check -- sh -c 'echo x >> checks; grep -c x done | grep 2')
+        do echo round; step restart --effect -- sh -c 'echo x >> done'; done"""
+    for _ in range(2):
+        assert script(loop).stdout.split() == ["round", "round", "2"]
+        assert (len(lines("checks")), len(lines("done"))) == (3, 2)
+
+
+def test_a_loop_round_a_finished_effect_does_not_repeat_it():
+    script("""until step publish --effect -- sh -c 'echo x >> done' && step verify -- test -e up
+        do touch up; done""")
+    assert lines("done") == ["x"]
+
+
+def test_a_command_that_only_failed_can_be_mended():
+    step("build", "exit 2", status=2)
+    assert step("build", "echo built").stdout == "built\n"
+
+
+def test_a_renamed_effect_pauses_only_its_own_script():
+    publish = "step %s --effect -- sh -c 'echo x >> done'"
+    script(publish % "publish", "eu")
+    paused = script(publish % "release", "eu", status=75)
+    follow(paused, "--renamed")
+    script(publish % "release", "eu")
+    assert lines("done") == ["x"]
+    script(publish % "announce", "us")
+    assert lines("done") == ["x", "x"]
+
+
+def test_jobs_that_each_make_some_of_the_steps_do_not_pause(job, monkeypatch):
+    job("build")
+    step("build", "true")
+    effect("upload")
+    for attempt, region in enumerate(("eu", "us"), 1):
+        job("deploy", attempt)
+        monkeypatch.setenv("STATEWARD_JOB", region)
+        step("build", "true")
+        effect(region)
+    assert lines("done") == ["upload", "eu", "us"]
+
+
+def test_a_new_effect_waits_for_a_recorded_one_beside_it():
+    script("step a --effect -- true")
+    script("(sleep 1; step a --effect -- true) & step b --effect -- true")
+
+
+def test_a_pause_is_not_taken_for_a_failure(job):
+    step("check", "touch out", "--path", "out")
+    Path("out").write_text("mine")
+    job(attempt=2)
+    step("check", "touch out", "--path", "out", status=75)
+    assert "'out'" in effect("roll-back", status=75).stderr
+    cli("step", "--run", "r", "--finish", status=75)
+    os.remove("out")
+    step("check", "touch out", "--path", "out")
+    effect("deploy")
+    assert lines("done") == ["deploy"]
