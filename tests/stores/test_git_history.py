@@ -58,8 +58,8 @@ def test_an_erased_value_is_in_no_clone_and_no_cache(remote, monkeypatch, tmp_pa
     cli("state", "erase", "customer")
     assert VALUE not in cloned(remote)  # A clone by path takes unreferenced objects too.
     with other:
-        assert other.memory.get_state("customer") is None
         other.memory.put("later", 1, source="form")
+        assert other.memory.get_state("customer") is None
     copies = list(tmp_path.rglob("stateward/git/*/*.git"))
     assert copies and not any(VALUE in objects(copy) for copy in copies)
     assert git(remote, "rev-parse", "main") == code
