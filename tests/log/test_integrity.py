@@ -11,13 +11,13 @@ import pytest
 from support.cli import cli, cli_json
 from support.faulty import Faulty
 from support.inside import engine_of
+from support.schemas import envelope_schema
 from support.settings import KEY, configure
 from support.tools import ROOT
 
 import stateward
 from stateward import StateIntegrityError
 from stateward.log import commit
-from stateward.log.records import envelope_schema
 from stateward.memory.policy import json_schema
 
 DB = ".stateward/state.db"

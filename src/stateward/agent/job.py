@@ -21,12 +21,12 @@ from stateward.errors import (
 )
 from stateward.memory.types import AgentContext, GovernedState
 from stateward.proposals.kinds.repository import Repository
-from stateward.runs.run import Run
+from stateward.runs.internal import InternalRun
 
 
 @dataclass
 class Job:
-    run: Run
+    run: InternalRun
     task: Task
     event: Event
     model: Model
@@ -94,9 +94,9 @@ class Job:
             raise
         except Exception as error:
             # Told that it failed, a model would try again, and it may have been done.
-            steps = self.run._steps
-            if intent := next(iter(steps.attempt.fold.intents.values()), None):
-                raise steps.advice.in_doubt(intent, f"It failed with {summary(error)}") from error
+            if intent := next(iter(self.run.attempt.fold.intents.values()), None):
+                why = f"It failed with {summary(error)}"
+                raise self.run.advice.in_doubt(intent, why) from error
             raise
         return receipt.result if receipt.done else {"proposed": "It is done after this run ends."}
 

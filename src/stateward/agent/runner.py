@@ -33,6 +33,7 @@ from stateward.memory.types import AgentContext
 from stateward.proposals.checks import Rules
 from stateward.proposals.kinds.repository import Repository
 from stateward.runs.attempt import Attempt
+from stateward.runs.ids import first_id
 from stateward.runs.internal import InternalRun
 from stateward.runs.kinds import EffectKind
 from stateward.runs.manager import Opening
@@ -41,7 +42,7 @@ from stateward.values import loads
 
 _FILE_TOOLS = {"list_files", "search_files", "read_file", "write_file", "edit_file", "shell"}
 
-FIRST_STEP, LAST_STEP = "event#1", "outcome#1"
+FIRST_STEP, LAST_STEP = first_id("event"), first_id("outcome")
 
 
 class Start(Struct):
@@ -159,7 +160,7 @@ class Agent:
             Checkout(root, run, self.files),
             Spending(engine, settings, "" if event.recurs else event.sender),
             frozenset(rules.approve),
-            read_only=bool(engine.log.journal),
+            read_only=engine.log.read_only,
             dry_run=self.dry_run,
         )
         if "shell" in self.task.tools:
@@ -181,8 +182,7 @@ class Agent:
         return bool(self.own) or not _FILE_TOOLS.isdisjoint(self.task.tools)
 
     def _status(self, name: str | None) -> str:
-        with self.engine.main.lock:
-            row = self.engine.main.fold.run(name) if name else None
+        row = self.engine.run_row(name) if name else None
         return row.state.status if row else ""
 
     def _why_foreign(self, event: Event) -> str | None:
@@ -214,8 +214,8 @@ class Agent:
         """A dry run is a read-only one whose proposals, and copy of the files, are thrown away."""
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         journal, log = os.path.join(folder, "proposals"), self.engine.log
-        if log.journal and os.path.exists(log.journal.path):
-            shutil.copyfile(log.journal.path, journal)
+        if os.path.exists(log.proposals):
+            shutil.copyfile(log.proposals, journal)
         overlay = Engine(
             log.backend.store,
             config=self.engine.config,

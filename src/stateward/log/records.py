@@ -395,27 +395,3 @@ def decode_record(line: bytes | Raw) -> Record[Any]:
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"a record is malformed ({error})") from error
     return Record(payload, envelope.workflow_run_id, envelope.step_id, kind, envelope.salt)
-
-
-def envelope_schema() -> dict[str, Any]:
-    """The published JSON Schema of a record."""
-    payloads, definitions = msgspec.json.schema_components(KINDS.values())
-    text = {"type": "string"}
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "Stateward record",
-        "type": "object",
-        "required": list(Envelope.__struct_fields__),
-        "properties": {
-            "state_type": {"enum": list(KINDS)},
-            "workflow_run_id": text,
-            "step_id": text,
-            "payload": {"type": "object"},
-            "salt": text,
-        },
-        "oneOf": [
-            {"properties": {"state_type": {"const": kind}, "payload": payload}}
-            for kind, payload in zip(KINDS, payloads, strict=True)
-        ],
-        "$defs": definitions,
-    }

@@ -5,10 +5,10 @@ import click
 from stateward._util.documents import parse_json
 from stateward.cli.options import existing_run, required, with_engine
 from stateward.cli.output import say, say_written
+from stateward.engine import Engine
 from stateward.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from stateward.engine import Engine
     from stateward.runs.settling import Settling
 
 _ACTIONS = ("done", "not_done", "renamed", "skip", "redo", "accept", "reopen", "abandon", "fork")
@@ -39,7 +39,7 @@ _GOES_WITH = {
 @click.option("--by", default="", metavar="NAME", help="Who says so. Default: the current user.")
 @with_engine
 @existing_run
-def command(engine: "Engine", run: str | None, step: str, by: str, **asked: Any) -> None:
+def command(engine: Engine, run: str | None, step: str, by: str, **asked: Any) -> None:
     """Settle what a paused run cannot: an effect in doubt, changed code, or work to do again.
 
     \b
@@ -103,7 +103,7 @@ def _settle(settling: "Settling", action: str, step: str, asked: dict[str, Any])
     return f"{step!r} was {'done' if done else 'not done'}"
 
 
-def _choose_fork(engine: "Engine", name: str) -> None:
+def _choose_fork(engine: Engine, name: str) -> None:
     from stateward.memory.database import discard
 
     engine.log.require_writable("Choosing a history")
