@@ -1,25 +1,18 @@
 """Finds what git ignores in a workspace: that is where people keep credentials."""
 
 import os
-import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from stateward.errors import StatewardError
+from stateward.shell.git import ask
+
 
 def git(folder: Path, *arguments: str) -> list[str] | None:
     """The rows that git prints, or None if it fails. Give it no command that runs a filter."""
-    options = ["--literal-pathspecs", "-c", "core.fsmonitor=false", "-c", "safe.directory=*"]
-    passed = ("PATH", "HOME", "XDG_CONFIG_HOME", "SYSTEMROOT")
-    with suppress(OSError, subprocess.SubprocessError):
-        output = subprocess.check_output(
-            ["git", *options, *arguments],
-            cwd=folder,
-            env={name: os.environ[name] for name in passed if name in os.environ},
-            stderr=subprocess.DEVNULL,
-            timeout=60,
-        )
-        return [row for row in os.fsdecode(output).rstrip("\n").split("\0") if row]
+    with suppress(StatewardError):
+        return ask(folder, "--literal-pathspecs", *arguments)
     return None
 
 
