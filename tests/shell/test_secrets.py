@@ -74,6 +74,12 @@ def test_a_secret_that_a_file_had_before_is_taken_from_it(store):
     assert "'fixture'" in step(*edit, status=75).stderr
 
 
+def test_a_printed_script_masks_nothing():
+    Path("script").write_text('echo "::add-mask::$VALUE"\n')
+    for _ in range(2):
+        assert step("show", "cat script", "--effect").stdout == Path("script").read_text()
+
+
 def test_masks_last_for_the_whole_run(store, monkeypatch):
     Path("minted").write_text("plain words")
     monkeypatch.setenv("SESSION", "quite ordinary")

@@ -157,6 +157,14 @@ def test_a_background_process_can_go_on_writing():
     wait_until(lambda: {"late", "later", "last"} <= set(lines("log")), "its output")
 
 
+def test_steps_work_without_a_cache(monkeypatch):
+    Path("file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("file"))
+    for _ in range(2):
+        step("build", "echo x >> ran; touch out", "--path", "out")
+    assert lines("ran") == ["x"]
+
+
 def test_a_reader_that_leaves_does_not_fail_the_step(start):
     script = "echo ready; seq 100000"
     running = start("count", script)

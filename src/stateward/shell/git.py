@@ -29,6 +29,8 @@ def ask(folder: Path, *arguments: str, given: bytes = b"") -> list[str] | None:
             timeout=300,
             check=False,
         )
+    except FileNotFoundError as error:
+        raise StatewardError(f"{folder} cannot be read as a checkout. Is git installed?") from error
     except (OSError, subprocess.TimeoutExpired) as error:
         raise StatewardError(f"Cannot ask git about {folder}: {error}.") from error
     if done.returncode == 1 or b"not a git repository" in done.stderr:

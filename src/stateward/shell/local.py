@@ -27,15 +27,14 @@ class Unfinished(Struct):
 class Notes:
     def __init__(self, *names: str) -> None:
         """`names` tell the run from every other on this machine."""
-        root = Path(cache_folder(FOLDER))
-        self.folder = root / _digest(*names)
-        if not self.folder.exists():
+        self.folder = Path(os.devnull)
+        with suppress(OSError):
+            root = Path(cache_folder(FOLDER))
+            self.folder = root / _digest(*names)
+            self.folder.mkdir(0o700)
             for old in root.iterdir():
-                with suppress(OSError):
-                    if old.stat().st_mtime < time.time() - _KEPT_SECONDS:
-                        shutil.rmtree(old)
-            with suppress(OSError):
-                self.folder.mkdir(0o700)
+                if old.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                    shutil.rmtree(old, ignore_errors=True)
 
     def file_for(self, kind: str, *names: str) -> Path:
         return self.folder / f"{_digest(*names)}.{kind}"

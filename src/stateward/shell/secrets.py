@@ -35,7 +35,8 @@ class Masks:
         """Takes what a command prints, in any portions."""
         lines, _, rest = (self._unfinished.get(stream, b"") + data).rpartition(b"\n")
         self._unfinished[stream] = rest[-_LONGEST_SECRET:]
-        for written in re.findall(rb"::add-mask::([^\r\n]+)", lines):
+        # A script's own text, as `cat` or `sh -v` prints it, has a variable there.
+        for written in re.findall(rb"::add-mask::(?!\$[{(]?[A-Za-z_]+[\s})\"'])([^\r\n]+)", lines):
             value = as_text(written).replace("%0D", "\r").replace("%0A", "\n").replace("%25", "%")
             # With `sh -x`, the line is also printed in the quotes of the command that prints it.
             for each in {as_text(written), value, value.strip().rstrip("'\"")}:

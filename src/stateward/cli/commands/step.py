@@ -1,5 +1,6 @@
 import os
 import shlex
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -125,4 +126,7 @@ def _own_files(engine: Engine) -> list[str]:
         elif "sqlite:///" in url:
             files.append(os.path.expanduser(url.partition("sqlite:///")[2]))
     endings = ("", "-wal", "-shm", "-journal")
-    return [cache_folder(), *(file + ending for file in files for ending in endings)]
+    files = [file + ending for file in files for ending in endings]
+    with suppress(OSError):
+        files.append(cache_folder())
+    return files
