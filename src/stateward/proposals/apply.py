@@ -41,6 +41,7 @@ from stateward.proposals.work import Fitting
 from stateward.runs import approvals
 from stateward.runs.attempt import Attempt
 from stateward.runs.fold import RunFold
+from stateward.runs.ids import first_id
 from stateward.runs.kinds import perform
 from stateward.runs.lease import require_runnable
 from stateward.runs.manager import Runs
@@ -275,7 +276,7 @@ class Application:
             self._require_standing(proposal)
 
     def _awaits_answer(self, fold: RunFold, record: Record[Proposal]) -> bool:
-        asked = fold.approvals.get(f"{record.step}/approval#1")
+        asked = fold.approvals.get(first_id("approval", record.step))
         if record.payload.kind not in self._rules.approve or not asked or asked.payload.answer:
             return False
         return approvals.is_current(asked.payload, _action(record.payload), self._log.clock.now())
@@ -306,11 +307,11 @@ class Application:
     def _approved(self, attempt: Attempt, record: Record[Proposal]) -> bool:
         """A rejected effect is over: it gets a result that says so, and the rest go on."""
         step, advice = record.step, self._runs.advice(attempt)
+        asked = first_id("approval", step)
         try:
-            action = _action(record.payload)
-            approvals.require(attempt, advice, f"{step}/approval#1", action, _APPROVAL_LIFETIME)
+            approvals.require(attempt, advice, asked, _action(record.payload), _APPROVAL_LIFETIME)
         except ApprovalRejectedError as error:
-            by = attempt.fold.approvals[f"{step}/approval#1"].payload.by
+            by = attempt.fold.approvals[asked].payload.by
             value, now = dumps({"rejected": str(error)}), self._log.clock.now()
             result = kinds.Result(digest_of(record.payload), value, now, effect=True, settled_by=by)
             result = replace(result, occurrence=record.payload.occurrence)
