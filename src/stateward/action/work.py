@@ -97,8 +97,7 @@ def _plan(job: WorkflowJob, engine: Engine, own_journal: bool) -> tuple[str, dic
     if "STATEWARD_SERIES" in variables and give_way(attempt, Pin(attempt, Path.cwd())):
         say(f"The run {name!r} began on another commit and has had no effect. It is abandoned.")
         name = engine.runs.name_for(None, job.series)
-    with engine.main.lock:
-        row = engine.main.fold.run(name)
+    row = engine.run_row(name)
     say(f"The run {name!r} is {row.state.status}." if row else f"The run {name!r} is new.")
     return name, variables
 
@@ -121,8 +120,7 @@ def _worked_on(job: WorkflowJob, engine: Engine, name: str, began: float) -> Run
     ours = [row for row in recent if row.actor.run == job.number or row.actor == _PROPOSED]
     if ours and all(row.name != name for row in ours):
         return ours[0]
-    with engine.main.lock:
-        return engine.main.fold.run(name)
+    return engine.run_row(name)
 
 
 def _fail(engine: Engine, name: str, status: int) -> int:

@@ -44,13 +44,12 @@ class _TooLargeError(InvalidInputError):
 
 
 class EtcdStore:
-    # etcd refuses a request over 1.5 MiB unless it is configured otherwise.
-    guarantees = Guarantees(max_commit_bytes=1_000_000)
-
     def __init__(self, address: Address) -> None:
         self._address = address
         self._prefix = address.path or "stateward"
         self._gateway = _Gateway(address)
+        # etcd refuses a request over 1.5 MiB unless it is configured otherwise.
+        self.guarantees = Guarantees(max_commit_bytes=1_000_000, warnings=self.warnings)
 
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
         writes = [

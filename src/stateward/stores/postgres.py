@@ -96,9 +96,8 @@ def connect(url: str) -> "PostgresStore":
 
 
 class PostgresStore:
-    guarantees = Guarantees()
-
     def __init__(self, address: Address) -> None:
+        self.guarantees = Guarantees(warnings=self.warnings)
         self._address = address
         self._name = address.options.pop("schema", "stateward")
         if not re.fullmatch(r"[\w-]{1,63}", self._name, re.ASCII):

@@ -55,6 +55,15 @@ class Guarantees(Struct, frozen=True, kw_only=True):
     coalescing: Callable[[], AbstractContextManager[None]] | None = None
     """Within it, this thread's saves may be kept back, and are durable only after a later one."""
 
+    warnings: Callable[[], Sequence[str]] | None = None
+    """For `doctor`: asks the back end for the settings under which it could lose state."""
+
+    require_write_access: Callable[[], None] | None = None
+    """For `doctor`: raises if the credentials may not write. It writes nothing."""
+
+    choose_fork: Callable[[str], None] | None = None
+    """For a store that does not arbitrate: goes on from the named side of a fork."""
+
 
 class Note(Struct, frozen=True):
     """A commit in words, for a browsable store to display. It is never read back.

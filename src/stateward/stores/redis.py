@@ -73,8 +73,6 @@ def connect(url: str) -> "RedisStore":
 
 
 class RedisStore:
-    guarantees = Guarantees()
-
     def __init__(self, address: Address) -> None:
         address.password = address.password or os.environ.get("REDIS_PASSWORD", "")
         prefix = address.options.get("prefix", "stateward")
@@ -86,6 +84,7 @@ class RedisStore:
         if others:
             raise address.invalid("names several hosts, but one node leads to its whole cluster")
         self._address = address
+        self.guarantees = Guarantees(warnings=self.warnings)
         self._tag = f"{{{prefix}}}"
         self._index = f"{self._tag}:streams"
         self._settings: dict[str, Any] = {

@@ -116,7 +116,7 @@ def _finish(engine: Engine, run: str | None, series: str | None) -> None:
 
 def _own_files(engine: Engine) -> list[str]:
     """What a snapshot of a folder around them must neither save nor roll back."""
-    files = [engine.log.journal.path] if engine.log.journal else []
+    files = [engine.log.proposals] if engine.log.read_only else []
     for url in (engine.url, engine.config.state_persistence.archive):
         if url.lower().startswith("git+"):
             from stateward.stores.git.remote import Address

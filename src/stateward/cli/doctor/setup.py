@@ -72,8 +72,9 @@ def check_store(settings: config.Config, url: str, namespace: str | None) -> Ite
 
 
 def _check_back_end(engine: Engine) -> Iterator[Finding]:
-    store, url = engine.log.backend.store, engine.url.lower()
-    for warning in getattr(store, "warnings", tuple)():
+    store, guarantees = engine.log.backend.store, engine.log.backend.guarantees
+    url = engine.url.lower()
+    for warning in guarantees.warnings() if guarantees.warnings else ():
         yield Finding("warning", "store", warning)
     if runtime.in_actions() and url.startswith("sqlite:"):
         yield Finding(

@@ -48,12 +48,11 @@ class Checkpointer(Protocol):
 
 
 class LangGraphStore:
-    # It arbitrates as long as a task's first write stands, which `_check_arbitration` tries out.
-    guarantees = Guarantees()
-
     def __init__(self, checkpointer: Checkpointer) -> None:
         self._checkpointer = checkpointer
         self._arbitrates = False
+        # It arbitrates as long as a task's first write stands, which `_check_arbitration` tests.
+        self.guarantees = Guarantees(warnings=self.warnings)
 
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
         with self._checkpointer.writing() as saver:

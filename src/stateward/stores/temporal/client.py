@@ -47,10 +47,9 @@ def _runtime(process: int) -> Runtime | None:
 
 
 class TemporalStore:
-    guarantees = Guarantees(max_commit_bytes=MAX_COMMIT_BYTES)
-
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.guarantees = Guarantees(max_commit_bytes=MAX_COMMIT_BYTES, warnings=self.warnings)
         self._session: _Session | None = None
         self._lock = threading.Lock()
 
