@@ -336,3 +336,15 @@ def test_a_job_with_a_write_token_runs_no_cached_code(monkeypatch, name, value, 
     monkeypatch.setenv("ACTIONS_CACHE_SERVICE_V2", "true")
     monkeypatch.setenv(f"INPUT_{name}", value)
     assert bootstrap.may_use_cache() is used
+
+
+def test_saved_files_that_take_several_artifacts_reach_the_store(github, store, quickly):
+    make = "stateward step make --path large -- sh -c 'head -c 9000000 /dev/urandom > large'"
+    contents = []
+    for _ in range(2):
+        run = github.run()
+        quickly(Step(run.job("work", READ), store, run=make, run_id="r"))
+        quickly(Step(run.job("apply"), store, mode="apply"))
+        contents.append(Path("large").read_bytes())
+        Path("large").unlink()
+    assert contents[0] == contents[1]

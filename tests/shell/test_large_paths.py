@@ -3,12 +3,15 @@
 import os
 import random
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import pytest
 from support.cli import cli
+from support.steps import KEY
 
 from stateward.engine import Engine
+from stateward.log import journal
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -30,6 +33,21 @@ def write(files, size):
 
 def stored():
     return sum(path.stat().st_size for path in Path("../store").iterdir())
+
+
+def test_apply_holds_only_a_little_of_the_files_at_a_time(monkeypatch):
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", KEY)
+    monkeypatch.setattr(journal, "MAX_BYTES", 10_000_000)
+    monkeypatch.setattr("stateward.shell.files.chunks._PACK_BYTES", 500_000)
+    write(20, 1_000_000)
+    install(monkeypatch)
+    tracemalloc.start()
+    try:
+        cli("apply", "../proposals")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 10_000_000 < stored()
 
 
 def test_a_series_stores_unchanged_files_once_and_gc_keeps_what_it_shares(monkeypatch):

@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import closing
+from pathlib import Path
 
 from stateward._util.documents import read_bytes
 from stateward._util.redact import redact
@@ -57,16 +58,16 @@ def post(job: WorkflowJob) -> int:
     return 0
 
 
-def _files(job: WorkflowJob, agent_output: str | None) -> list[tuple[str, bytes]]:
+def _files(job: WorkflowJob, agent_output: str | None) -> list[tuple[str, bytes | Path]]:
     if agent_output:
         return [(agent_output, read_bytes(agent_output, MAX_BYTES))]
-    files = list(journals_of_this_run())
+    files = list(journals_of_this_run(job.folder / "proposals"))
     if job.inputs.name:  # The run's other journals have apply jobs of their own.
         ours = re.compile(rf"-{job.number}-journal-{job.label}-\w{{8}}\.")
-        files = [file for file in files if ours.search(file[0])]
+        files = [file for file in files if ours.search(file.name)]
     if not files:
         runtime.annotate("notice", "No job of this workflow run left proposals to apply.")
-    return files
+    return [(file.name, file) for file in files]
 
 
 def _announce(name: str, outcome: Report, staged: bool, *, in_artifact: bool) -> None:

@@ -1,6 +1,7 @@
 """The warm tier of a read-only job: its proposals file, kept in artifacts as it grows."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +28,7 @@ from stateward.stores.artifact import JournalMirror
 
 _POLL = 0.05
 _RETRY = 5
+_BULK, _LULL = 200_000, 3
 # Uploads that jump the queue. More could use up the job's 500 artifacts before its last step.
 _MOST_FORCED = 80
 
@@ -77,7 +79,7 @@ class Warm:
         log = engine.log
         journal = Journal(str(self.path), log.codec.masters, log.clock)
         folds: dict[str, Fold] = {MAIN: engine.main.fold}
-        for line in self.path.read_bytes().splitlines(keepends=True):
+        for line in _lines(self.path):
             for entry in journal.parse(line, "The journal")[0]:
                 if entry.stream not in folds:
                     stream = log.stream(entry.stream, Fold())
@@ -111,9 +113,14 @@ class Warm:
 
     def _follow(self, stop: threading.Event) -> None:
         saved, forced, failing = _size(self.path), 0, False
+        before, grew = saved, 0.0
         while not stop.wait(_RETRY if failing else _POLL):
             # In this order, the upload has all that the waiting processes wrote.
             waiting, size = list(self.waiting.iterdir()), _size(self.path)
+            grew, before = time.monotonic() if size - before > _BULK else grew, size
+            # While a step saves its files, uploads would only use up the job's artifacts.
+            if not waiting and time.monotonic() < grew + _LULL:
+                continue
             try:
                 if size != saved:
                     paced = bool(self._mirror.pace())
@@ -136,6 +143,11 @@ def _require_acceptable(engine: Engine, name: str, lines: list[bytes]) -> None:
     report = applied(engine, name, b"".join(lines), default_caller(), dry_run=True)
     if report.refused:
         raise InvalidInputError(report.refused[0])
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from file
 
 
 def _size(path: Path) -> int:

@@ -2,11 +2,17 @@
 
 Each process that appends is a *session*, and numbers its entries from 1. A stream that has taken
 a session's entries up to some number records that, which is how applying twice changes nothing.
+
+Saved files can be far larger than all else, so their attachments stay on disk until they are used.
 """
 
+import io
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -15,9 +21,12 @@ from msgspec import Meta, Raw, Struct
 from stateward._util.clock import Clock
 from stateward.errors import InvalidInputError, StateIntegrityError, StateServiceUnavailableError
 from stateward.log import keys
-from stateward.log.records import FORMAT, Actor, Header, Record, decode_record
+from stateward.log.records import FORMAT, Actor, Attachment, Header, Record, decode_record
 
 MAX_BYTES = 256_000_000
+"""Of what is held in memory, which is all but large attachments."""
+MAX_FILE_BYTES = 1_000_000_000
+_LARGE_BYTES = 20_000
 _CONTEXT = "proposals"
 _TORN = b" (torn)"
 _UPLOAD_WAIT = 600
@@ -47,6 +56,13 @@ class Entry(Struct, frozen=True):
     records: list[Record[Any]]
 
 
+class _OnDisk(Attachment, frozen=True):
+    load: Callable[[], bytes] = bytes
+
+    def content(self) -> bytes:
+        return self.load()
+
+
 class Journal:
     def __init__(self, path: str, masters: Sequence[keys.MasterKey], clock: Clock) -> None:
         self.path = os.path.abspath(path)
@@ -59,7 +75,7 @@ class Journal:
         self._entries: dict[str, list[Entry]] = {}
         self._in_order: list[Entry] = []
         self._seen: dict[str, int] = {}
-        self._offset = 0
+        self._offset = self._on_disk = 0
         self._lock = threading.RLock()
 
     def entries(self, stream: str) -> Sequence[Entry]:
@@ -87,7 +103,7 @@ class Journal:
             line.records = [Raw(record.encode()) for record in records]
             if self._masters:
                 self._seal(line)
-            self._write(msgspec.json.encode(line) + b"\n")
+            self._write(msgspec.json.encode(line) + b"\n", _is_large_attachment(records))
 
     def wait_until_uploaded(self) -> None:
         """Under the action, returns once all that was appended would outlive this runner.
@@ -112,14 +128,17 @@ class Journal:
         line.sealed = keys.seal(self._data_keys[self._wrapped], body, line.binding())
         line.records, line.wrapped = [], self._wrapped
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes, stays_on_disk: bool) -> None:
         try:
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
             with open(self.path, "a+b") as file:
-                if file.tell() + len(data) > MAX_BYTES:
+                size = file.tell() + len(data)
+                is_full = size - self._on_disk > MAX_BYTES and not stays_on_disk
+                if is_full or size > MAX_FILE_BYTES:
+                    limit = MAX_BYTES if is_full else MAX_FILE_BYTES
                     raise InvalidInputError(
-                        f"{self.path} would pass its limit of {MAX_BYTES:,} bytes. Apply it, and "
-                        "go on with a new file."
+                        f"{self.path} would pass its limit of {limit:,} bytes. Apply it, and go "
+                        "on with a new file."
                     )
                 if file.tell():
                     file.seek(-1, os.SEEK_END)
@@ -133,48 +152,59 @@ class Journal:
                 f"Cannot write the proposals to {self.path}: {error.strerror}."
             ) from error
 
-    def _read(self) -> Iterator[Entry]:
-        try:
-            if (size := os.path.getsize(self.path)) <= self._offset:
-                return
-            if size > MAX_BYTES:
-                raise InvalidInputError(f"{self.path} is over the limit of {MAX_BYTES:,} bytes.")
-            with open(self.path, "rb") as file:
-                file.seek(self._offset)
-                data = file.read(size - self._offset)
-        except FileNotFoundError:
-            return
-        except OSError as error:
-            raise InvalidInputError(f"Cannot read {self.path}: {error.strerror}.") from error
-        entries, whole = self.parse(data, self.path)
-        self._offset += whole
-        yield from entries
+    def _read(self) -> list[Entry]:
+        if not os.path.exists(self.path) or os.path.getsize(self.path) <= self._offset:
+            return []
+        entries, self._offset = self.parse(Path(self.path), self.path, self._offset)
+        return entries
 
-    def parse(self, data: bytes, where: str) -> tuple[list[Entry], int]:
-        """Returns the new entries, and how many bytes are done with.
+    def parse(self, source: bytes | Path, where: str, done: int = 0) -> tuple[list[Entry], int]:
+        """Returns the new entries after the first `done` bytes, and how many are then done with.
 
         A last line that its writer never finished was never acknowledged, and is passed over.
         """
         entries = []
-        *lines, last = data.removeprefix(b"\xef\xbb\xbf").split(b"\n")
-        if _is_whole(last) or not b'{"format":'.startswith(last.strip()[:10]):
-            lines, last = [*lines, last], b""
-        for number, text in enumerate(lines, 1):
-            text = text.strip()
-            if text.endswith(_TORN.strip()):
-                text = text.removesuffix(_TORN.strip())
-                if not _is_whole(text):
-                    continue
-            try:
-                entry = self._entry(text) if text else None
-            except (ValueError, RecursionError, msgspec.DecodeError) as error:
-                raise InvalidInputError(
-                    f"{where}, line {number}, is not a proposal: {error}."
-                ) from error
-            if entry and entry.number > self._seen.get(entry.session, 0):
-                self._seen[entry.session] = entry.number
-                entries.append(entry)
-        return entries, len(data) - len(last)
+        with opened(source) as file:
+            if file.seek(0, os.SEEK_END) > MAX_FILE_BYTES:
+                raise InvalidInputError(f"{where} is over the limit of {MAX_FILE_BYTES:,} bytes.")
+            file.seek(done)
+            for number, raw in enumerate(iter(partial(file.readline, MAX_BYTES + 1), b""), 1):
+                if len(raw) > MAX_BYTES:
+                    raise InvalidInputError(f"{where} is over the limit of {MAX_BYTES:,} bytes.")
+                text = _trimmed(raw)
+                is_begun = not raw.endswith(b"\n") and b'{"format":'.startswith(text[:10])
+                if is_begun and not _is_whole(text):
+                    break
+                if entry := self._line(text, f"{where}, line {number},"):
+                    if _is_large_attachment(entry.records):
+                        record = entry.records[0]
+                        load = partial(self._attached, source, done, len(raw), where)
+                        record.payload = _OnDisk(record.payload.ref, load=load)
+                        self._on_disk += len(raw)
+                    if entry.number > self._seen.get(entry.session, 0):
+                        self._seen[entry.session] = entry.number
+                        entries.append(entry)
+                if (done := done + len(raw)) - self._on_disk > MAX_BYTES:
+                    raise InvalidInputError(f"{where} is over the limit of {MAX_BYTES:,} bytes.")
+        return entries, done
+
+    def _line(self, text: bytes, where: str) -> Entry | None:
+        if text.endswith(_TORN.strip()):
+            text = text.removesuffix(_TORN.strip())
+            if not _is_whole(text):
+                return None
+        try:
+            return self._entry(text) if text else None
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise InvalidInputError(f"{where} is not a proposal: {error}.") from error
+
+    def _attached(self, source: bytes | Path, at: int, length: int, where: str) -> bytes:
+        with opened(source) as file:
+            file.seek(at)
+            entry = self._line(_trimmed(file.read(length)), f"{where}, at byte {at},")
+        if not (entry and _is_large_attachment(entry.records)):
+            raise InvalidInputError(f"{where} was changed while it was in use.")
+        return bytes(entry.records[0].payload.data)
 
     def _entry(self, text: bytes) -> Entry:
         line = msgspec.json.decode(text, type=_Line)
@@ -195,10 +225,34 @@ class Journal:
         return Entry(line.stream, line.session, line.number, line.base, records)
 
 
+@contextmanager
+def opened(source: bytes | Path) -> Iterator[io.BufferedIOBase]:
+    try:
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise InvalidInputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _is_large_attachment(records: Sequence[Record[Any]]) -> bool:
+    match records:
+        case [Record(payload=Attachment(blob=None, data=data))]:
+            return len(data) > _LARGE_BYTES
+    return False
+
+
+def _trimmed(line: bytes) -> bytes:
+    return line.removeprefix(b"\xef\xbb\xbf").strip()
+
+
 def unsealed_line(entry: Entry) -> bytes:
     written = entry.records[0].header.time if entry.records else 0
     line = _Line(FORMAT, entry.stream, entry.session, entry.number, written, entry.base)
-    line.records = [Raw(record.encode()) for record in entry.records]
+    for record in entry.records:
+        if isinstance(held := record.payload, _OnDisk):
+            whole = Attachment(held.ref, data=held.content())
+            record = Record(whole, record.run, record.step, record.kind, record.salt)
+        line.records.append(Raw(record.encode()))
     return msgspec.json.encode(line) + b"\n"
 
 

@@ -12,7 +12,8 @@ Every commit says which entries it took, so any of this can be interrupted and d
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
-from hashlib import sha256
+from hashlib import file_digest, sha256
+from pathlib import Path
 from typing import Any
 
 from msgspec import Raw, Struct, field
@@ -31,7 +32,7 @@ from stateward.errors import (
 )
 from stateward.log import records as kinds
 from stateward.log.entries import Entries
-from stateward.log.journal import Journal
+from stateward.log.journal import Journal, opened
 from stateward.log.log import MAIN
 from stateward.log.records import Pin, Proposal, Record, RunState
 from stateward.memory.types import AgentContext
@@ -105,7 +106,7 @@ class Application:
         self._effects = 0
         self.report = Report()
 
-    def apply(self, data: bytes, where: str) -> Report:
+    def apply(self, data: bytes | Path, where: str) -> Report:
         """A refusal is in the report and the audit. Only an outage or a damaged store raises."""
         self._gate.catch_up()
         try:
@@ -115,7 +116,8 @@ class Application:
         else:
             self._apply(items)
         if self.report.refused and not self._dry_run:
-            self._audit_refusals(sha256(data).hexdigest())
+            with opened(data) as file:
+                self._audit_refusals(file_digest(file, "sha256").hexdigest())
         self.report.head = str(self._gate.main.head())
         return self.report
 
@@ -127,10 +129,12 @@ class Application:
         self.report.head = str(self._gate.main.head())
         return self.report
 
-    def _read(self, data: bytes, where: str) -> list[Item]:
+    def _read(self, data: bytes | Path, where: str) -> list[Item]:
         entries, whole = Journal(where, self._log.codec.masters, self._log.clock).parse(data, where)
-        if data[whole:].strip():
-            self.report.warnings.append("Its last line was never finished, and is passed over.")
+        with opened(data) as file:
+            file.seek(whole)
+            if file.read(1000).strip():
+                self.report.warnings.append("Its last line was never finished, and is passed over.")
         items = check(entries, self._rules)
         named = {item.record.run for item in items} - {""}
         if self._only and (others := sorted(named.difference(self._only))):

@@ -1,7 +1,9 @@
+import os
 import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -17,7 +19,7 @@ from stateward.engine import Engine
 from stateward.errors import StateNotFoundError
 from stateward.integrations.gh_aw import applying as gh_aw
 from stateward.integrations.gh_aw.outputs import is_agent_output
-from stateward.log.journal import MAX_BYTES
+from stateward.log.journal import MAX_BYTES, opened
 from stateward.memory.types import AgentContext
 from stateward.proposals.apply import Application, Report
 from stateward.proposals.checks import Rules
@@ -61,8 +63,8 @@ def command(
     Example:
       stateward apply proposals.jsonl --allow comment --dry-run
     """
-    data = read_bytes(file, MAX_BYTES)
-    dry_run = dry_run or (is_agent_output(data) and gh_aw.is_staged())
+    data = Path(file) if os.path.isfile(file) else read_bytes(file, MAX_BYTES)
+    dry_run = dry_run or (_is_from_gh_aw(data) and gh_aw.is_staged())
     if series is not None:
         only += _runs_of(engine, series)
     choices = Choices(skip, overwrite)
@@ -101,7 +103,7 @@ def _runs_of(engine: Engine, series: str) -> tuple[str, ...]:
 def applied(
     engine: Engine,
     file: str,
-    data: bytes,
+    data: bytes | Path,
     caller: AgentContext,
     *,
     allow: Sequence[str] = (),
@@ -121,9 +123,15 @@ def applied(
     flags = [f"--{name}={value}" for name, value in given if value]
     again = shlex.join(["stateward", "apply", file, *flags]) + engine.options
     application = Application(engine.runs, rules, caller, only=only, command=again, **options)
-    if is_agent_output(data):
-        return gh_aw.apply(application, data, file)
+    if _is_from_gh_aw(data):
+        whole = data if isinstance(data, bytes) else read_bytes(data, MAX_BYTES)
+        return gh_aw.apply(application, whole, file)
     return application.apply(data, file)
+
+
+def _is_from_gh_aw(data: bytes | Path) -> bool:
+    with opened(data) as file:
+        return is_agent_output(file.read(1000))
 
 
 def changes(report: Report) -> list[str]:

@@ -10,11 +10,12 @@ name finds the runs that hold copies in one request, however busy the repository
 """
 
 import hashlib
+import io
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 from msgspec import Raw, Struct
@@ -148,6 +149,13 @@ class Copies:
 
     def read(self, run: WorkflowRun, copy: Copy, max_bytes: int) -> tuple[Raw, bytes] | None:
         """What was given to `write`, or None, with a warning, if the copy is not whole."""
+        data = io.BytesIO()
+        about = self.read_into(data, run, copy, max_bytes)
+        return None if about is None else (about, data.getvalue())
+
+    def read_into(
+        self, file: IO[bytes], run: WorkflowRun, copy: Copy, max_bytes: int
+    ) -> Raw | None:
         try:
             files = self._download(run.artifacts[copy.name])
             found = msgspec.json.decode(files["manifest.json"], type=_Format).format
@@ -156,8 +164,9 @@ class Copies:
             else:
                 manifest = msgspec.json.decode(files["manifest.json"], type=_Manifest)
                 if len(manifest.shards) * SHARD_BYTES + len(files["data"]) <= max_bytes:
-                    parts = [self._shard(run, name, sha256) for name, sha256 in manifest.shards]
-                    return manifest.about, b"".join([*parts, files["data"]])
+                    file.writelines(self._shard(run, *shard) for shard in manifest.shards)
+                    file.write(files["data"])
+                    return manifest.about
                 problem = f"holds more than {max_bytes:,} bytes"
         except (StateIntegrityError, InvalidInputError, msgspec.DecodeError, KeyError) as error:
             reason = f"{error} is missing." if isinstance(error, KeyError) else error

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from itertools import chain
@@ -10,11 +11,11 @@ from pathlib import Path
 
 from stateward._util.clock import Clock
 from stateward.github.artifacts import Artifacts
-from stateward.github.cache import replace_file
-from stateward.stores.artifact.copies import Copies
+from stateward.stores.artifact.copies import Copies, Copy, WorkflowRun
 from stateward.stores.artifact.scope import Scope
 
 _KEEP = 5
+_MAX_BYTES = 1_000_000_000
 
 
 class JournalMirror:
@@ -54,7 +55,7 @@ class JournalMirror:
             self._scratch.put(self._key, sha256)
             return name
 
-    def restore(self, *, other_runs: bool = True, max_bytes: int = 200_000_000) -> str | None:
+    def restore(self, *, other_runs: bool = True, max_bytes: int = _MAX_BYTES) -> str | None:
         """Replaces the file with this run's newest whole copy, or else the latest other run's.
 
         Returns the artifact's name. If there is none, the file is left as it is.
@@ -63,8 +64,7 @@ class JournalMirror:
             earlier = self._copies.other_runs(lambda marker: False) if other_runs else ()
             for run in chain([self._copies.this_run()], earlier):
                 for copy in run.copies:
-                    if whole := self._copies.read(run, copy, max_bytes):
-                        replace_file(self.path, whole[1])
+                    if _download(self._copies, run, copy, self.path, max_bytes):
                         return copy.name
         return None
 
@@ -77,9 +77,9 @@ class JournalMirror:
 
 
 def journals_of_this_run(
-    environment: Mapping[str, str] = os.environ, max_bytes: int = 200_000_000
-) -> Iterator[tuple[str, bytes]]:
-    """The newest whole copy that each job left, with its artifact's name, the oldest first.
+    folder: Path, environment: Mapping[str, str] = os.environ
+) -> Iterator[Path]:
+    """The newest whole copy that each job left, under its artifact's name, the oldest first.
 
     Jobs that wrote under one name at the same time are all here, so none is lost.
     """
@@ -91,8 +91,21 @@ def journals_of_this_run(
         named = Scope.of_job(environment, "journal", name)
         with closing(Copies(named, dict(environment), Clock(), keep=1)) as copies:
             run = copies.this_run()
-            newest: dict[str, tuple[str, bytes]] = {}
+            newest: dict[str, Path] = {}
             for copy in run.copies:
-                if copy.writer not in newest and (whole := copies.read(run, copy, max_bytes)):
-                    newest[copy.writer] = copy.name, whole[1]
+                path = folder / copy.name
+                if copy.writer not in newest and _download(copies, run, copy, path, _MAX_BYTES):
+                    newest[copy.writer] = path
         yield from reversed(newest.values())
+
+
+def _download(copies: Copies, run: WorkflowRun, copy: Copy, path: Path, max_bytes: int) -> bool:
+    """Leaves the file as it was unless the copy is whole. Only its user can read it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        (partial := Path(folder, "partial")).touch(0o600)
+        with partial.open("wb") as file:
+            is_whole = copies.read_into(file, run, copy, max_bytes) is not None
+        if is_whole:
+            partial.replace(path)
+    return is_whole
