@@ -130,7 +130,7 @@ def test_a_later_step_shares_chunks_also_after_gc():
     Path("large").write_bytes(data)
     step("make", "true", "--path", "large")
     before = len(stored_bytes())
-    step("edit", "echo more >> large", "--path", "large", "--finish")
+    step("edit", "echo more >> large", "--path", "large")
     assert len(stored_bytes()) - before < 1_000_000
     cli("gc", "--older-than=0")
     os.remove("large")

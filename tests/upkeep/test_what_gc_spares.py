@@ -1,5 +1,6 @@
 """`gc` keeps recent work, doubts a wrong clock, and does not read a run twice."""
 
+import os
 import platform
 from contextlib import contextmanager
 
@@ -7,6 +8,7 @@ import pytest
 from support.cli import cli, cli_json
 from support.clock import FakeClock
 from support.faulty import Faulty
+from support.settings import on_disk
 
 import stateward
 from stateward import StateRefusedError
@@ -116,6 +118,21 @@ def test_a_store_that_only_gc_visits_is_collected_in_the_end(at):
         with at(day * DAY) as state:
             expired.append(state.gc().expired_facts)
     assert expired == [0, 0, 2]
+
+
+def test_the_files_of_a_short_run_are_freed_once_it_has_ended():
+    with stateward.open("sqlite:///store/state.db") as state:
+        with state.run("short") as run:
+            run.step("build", lambda: run.attach(os.urandom(300_000)))
+        with pytest.raises(KeyError), state.run("failed") as run:
+            kept = run.step("build", lambda: run.attach(b"needed to resume"))
+            raise KeyError
+        state.gc(older_than=0)
+        with state.run("failed") as run:
+            assert run.fetch(kept) == b"needed to resume"
+        with pytest.raises(StateRefusedError, match="never run again"):
+            work(state, "short")
+    assert len(on_disk("store")) < 200_000
 
 
 def test_a_gc_with_nothing_to_do_reads_no_run_until_one_changes():

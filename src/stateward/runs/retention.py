@@ -16,7 +16,10 @@ ENDED = ("finished", "abandoned")
 
 
 def thin(attempt: Attempt, keep: int) -> None:
-    """Keeps the last checkpoints and, of an ended run, the last results and every effect."""
+    """Keeps the last checkpoints and, of an ended run, the last results and every effect.
+
+    An ended run loses its attachments, however short it is.
+    """
     fold = attempt.fold
 
     def old_steps() -> list[str]:
@@ -36,7 +39,7 @@ def thin(attempt: Attempt, keep: int) -> None:
         return [attempt.make(Forget("retention", steps, (), "", attached, fold.touched()))]
 
     attempt.stream.append(old_checkpoints)
-    if attempt.found and attempt.found.state.status in ENDED and old_steps():
+    if attempt.found and attempt.found.state.status in ENDED and (old_steps() or fold.attachments):
         ended = attempt.found.state
         attempt.lease.take(upkeep=True)
         # The id is refused before a step is dropped, or a replay could run that step again.
