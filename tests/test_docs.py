@@ -20,7 +20,7 @@ RUNNABLE = [
     "README.md",
     *(
         f"docs/{n}.md"
-        for n in ("runs", "replay", "memory", "read-only", "configuration", "secrets")
+        for n in ("runs", "replay", "memory", "read-only", "configuration", "secrets", "values")
     ),
 ]
 

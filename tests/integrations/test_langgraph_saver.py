@@ -431,6 +431,17 @@ def test_a_read_only_job_resumes_from_its_proposals_and_apply_commits_them(saver
     assert len(list(saver().list(THREAD))) == 4
 
 
+def test_a_secret_in_the_state_is_stored_as_its_variables_name(saver, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "made-up-first-1")
+    builder = chain(says("x" * 99), says("Bearer made-up-first-1"), says("b"), asks)
+    builder.compile(saver()).invoke({"log": []}, THREAD)
+    assert b"made-up-first-1" not in on_disk()
+    monkeypatch.setenv("API_TOKEN", "made-up-second-2")
+    done = builder.compile(saver()).invoke(Command(resume="yes"), THREAD)
+    assert done["log"][1:] == ["Bearer made-up-second-2", "b", "yes"]
+    assert builder.compile(saver()).get_state(THREAD).values == done
+
+
 def test_a_thread_with_an_unreadable_record_is_refused_until_deleted(saver):
     chain(says("a")).compile(saver()).invoke({"log": []}, THREAD)
     with stateward.open(URL) as state:

@@ -315,7 +315,7 @@ def test_a_declared_type_comes_back_the_first_time_and_on_replay():
         with attempt() as run:
             assert run.step("annotated", split) == split()
             assert run.step("named", lambda: Parcel((3, 4)), returns=Parcel) == Parcel((3, 4))
-            assert run.step("undeclared", lambda: Parcel((5, 6))) == {"size": [5, 6]}
+            assert run.step("undeclared", lambda: Parcel((5, 6))) == Parcel((5, 6))
             run.checkpoint(split())
             assert run.restore(list[Parcel]) == split()
 

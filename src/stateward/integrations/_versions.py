@@ -23,7 +23,11 @@ from stateward.log.compaction import compact, overdue
 from stateward.log.entries import Entries
 from stateward.log.log import Log
 from stateward.log.records import Event, Forget, Record
+from stateward.runs.results import secrets_of
 from stateward.values import delta
+from stateward.values.packing import Packer
+from stateward.values.reading import Reader
+from stateward.values.references import Secrets, may_refer
 
 Group = tuple[str, ...]
 
@@ -56,8 +60,10 @@ _VERSION = msgspec.json.Decoder(Version)
 class Versions(Entries):
     """The values that it returns share memory with each other, and must not be changed."""
 
-    def __init__(self, name: str = "") -> None:
+    def __init__(self, name: str, secrets: Secrets) -> None:
         self.name = name
+        # A thread has no step to redo, so it must not lose a secret that no variable holds.
+        self._secrets = replace(secrets, keeps_others=True)
         super().__init__()
 
     def reset(self) -> None:
@@ -67,6 +73,7 @@ class Versions(Entries):
         self._newest: dict[str, str] = {}
         self._recent: dict[tuple[str, str], Any] = {}
         self._milestones: dict[tuple[str, str], Any] = {}
+        self._has_references = False
 
     def apply(self, record: Record[Any]) -> None:
         super().apply(record)
@@ -78,6 +85,7 @@ class Versions(Entries):
             self._remove(record.step)
             try:
                 if payload.name == "version":
+                    self._has_references |= may_refer(payload.data)
                     self._add(replace(_VERSION.decode(payload.data), id=record.step))
             except (msgspec.DecodeError, RecursionError):
                 pass  # A read-only job can propose anything. `sound` refuses it; clearing works.
@@ -110,8 +118,13 @@ class Versions(Entries):
     def value(self, version: Version, part: str) -> Any:
         return self._value(version.id, part)
 
+    def filled(self, version: Version, part: str) -> Any:
+        """The value, with the secrets that it refers to."""
+        value = self._value(version.id, part)
+        return Reader(None, self._secrets).read(value) if self._has_references else value
+
     def values(self, version: Version) -> dict[str, Any]:
-        return {part: self._value(version.id, part) for part in version.parts}
+        return {part: self.filled(version, part) for part in version.parts}
 
     def put(
         self,
@@ -127,12 +140,14 @@ class Versions(Entries):
         changes = {}
         for part, value in parts.items():
             base = parent.id if parent and part in parent.parts else self._newest.get(part, "")
+            packer = Packer(secrets=self._secrets)
             if self._is_worth_building_on(base, part, value):
-                change = delta.diff(self._value(base, part), value)
+                change = delta.diff(self._value(base, part), value, packer=packer)
                 changes[part] = "" if change[0] == "set" else base, values.encode(change)
-                self._remember((new_id, part), value)
+                if not (self._has_references or may_refer(changes[part][1])):
+                    self._remember((new_id, part), value)
             else:
-                changes[part] = _whole(value)
+                changes[part] = _whole(value, packer)
         return _record(Version(self.name, group, key, changes, label, new_id))
 
     def drop(self, doomed: Sequence[Version]) -> list[Record[Any]]:
@@ -144,7 +159,7 @@ class Versions(Entries):
         for version in self.all():
             orphans = [p for p, (base, _) in version.parts.items() if base and base not in kept]
             if version.id in kept and orphans:
-                whole = {p: _whole(self.value(version, p)) for p in orphans}
+                whole = {p: _whole(self.value(version, p), Packer()) for p in orphans}
                 restated = replace(version, parts=version.parts | whole)
                 records.append(_record(restated))
         return [*records, _forget(self._by_id.keys() - kept)]
@@ -204,7 +219,7 @@ class VersionStream:
 
     def __init__(self, log: Log, stream: str, name: str = "") -> None:
         self._log = log
-        self._stream = log.stream(stream, Versions(name))
+        self._stream = log.stream(stream, Versions(name, secrets_of(log)))
 
     @contextmanager
     def read(self, *, fresh: bool = True) -> Iterator[Versions]:
@@ -266,8 +281,8 @@ class VersionStreams:
         return VersionStream(self._log, stream, name)
 
 
-def _whole(value: Any) -> tuple[str, Raw]:
-    return "", values.encode(["set", values.pack(value)])
+def _whole(value: Any, packer: Packer) -> tuple[str, Raw]:
+    return "", values.encode(["set", packer.pack(value)])
 
 
 def _record(version: Version) -> Record[Any]:

@@ -151,7 +151,7 @@ async def load_team(state: "State", name: str, team: _Team, *, types: Iterable[t
     def read() -> Any:
         with VersionStreams(state._engine.log, "autogen").named(name).read() as held:
             saved = held.get((), "team")
-            return Codec(types).load(held.value(saved, "state")) if saved else None
+            return Codec(types).load(held.filled(saved, "state")) if saved else None
 
     if (saved := await asyncio.to_thread(read)) is None:
         return False

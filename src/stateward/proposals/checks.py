@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Annotated, Any
 
-from msgspec import Meta, Raw, Struct, field
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from stateward._util.redact import storable
@@ -20,7 +20,9 @@ from stateward.log.journal import Entry
 from stateward.log.log import MAIN
 from stateward.log.records import Pin, Record
 from stateward.memory.validators import BUILT_IN
-from stateward.values import check_name, dumps, loads
+from stateward.values import check_name, repack
+from stateward.values.delta import proposed
+from stateward.values.references import distrusted
 
 _EARLIEST_TIME, _LATEST_TIME = -(2**35), 2**36  # Every reader must be able to make a date of it.
 _TRUSTED_RUNS = "sync:"  # Their state decides what is done to other repositories.
@@ -98,7 +100,7 @@ def _of_main(payload: Any) -> kinds.Stored | None:
             scheme, colon, _ = check_name(payload.source, "source").partition(":")
             if colon and scheme in BUILT_IN and not payload.source_version:
                 raise InvalidInputError(f"{payload.key!r} names no version of its live source.")
-            return replace(payload, value=_value(payload.value), agent="", session="")
+            return replace(payload, value=repack(payload.value), agent="", session="")
         case kinds.Withdrawal(cause="deleted"):
             _pins([(payload.key, payload.generation)])
             return payload
@@ -118,23 +120,23 @@ def _of_run(payload: Any) -> kinds.Stored | None:
         case kinds.Failure(effect=False, settled_by="", erased="", doubt=False):
             _pins(payload.relied)
             _time(payload.started, payload.seconds)
-            return replace(payload, error=_value(payload.error), summary=storable(payload.summary))
+            return replace(payload, error=repack(payload.error), summary=storable(payload.summary))
         case kinds.Call(path="", key="") | kinds.Patch():
             return payload
         case kinds.Result(effect=False, settled_by="", erased="", refused=""):
             _pins([*payload.relied, *payload.wrote])
             _time(payload.started, payload.seconds)
-            return replace(payload, value=_value(payload.value), usage=_value(payload.usage))
+            return replace(payload, value=repack(payload.value), usage=repack(payload.usage))
         case kinds.Checkpoint() if 0 <= payload.number < 2**53:
             _pins(payload.relied)
-            return payload
+            return replace(payload, delta=proposed(payload.delta))
         case kinds.Proposal():
             check_name(payload.kind, "effect kind")
             _pins(payload.relied)
-            return replace(payload, arguments=_value(payload.arguments))
+            return replace(payload, arguments=repack(payload.arguments))
         case kinds.Approval() if not payload.answer or payload.used:
             _time(payload.expires_at)
-            return replace(payload, action=_value(payload.action), answer="", by="", comment="")
+            return replace(payload, action=repack(payload.action), answer="", by="", comment="")
         case kinds.Attachment(blob=None):
             check_name(payload.ref, "reference")
             if payload.lender:
@@ -145,14 +147,16 @@ def _of_run(payload: Any) -> kinds.Stored | None:
             return replace(payload, reason=f"proposed: {storable(payload.reason)}", by="")
         case kinds.Event(name):
             name = f"proposed:{name}" if name in _ENGINE_EVENTS else check_name(name, "event name")
-            return kinds.Event(name, _value(payload.data))
+            return kinds.Event(name, repack(payload.data))
         case kinds.Attempt():
             return payload  # It is passed over: the applying job takes an epoch of its own.
     return None
 
 
 def _of_data(payload: Any) -> kinds.Stored | None:
-    return payload if isinstance(payload, kinds.Event | kinds.Forget) else None
+    if isinstance(payload, kinds.Event):
+        return replace(payload, data=distrusted(payload.data))
+    return payload if isinstance(payload, kinds.Forget) else None
 
 
 def _claimed_state(state: kinds.RunState) -> kinds.RunState:
@@ -174,10 +178,6 @@ def _claimed_state(state: kinds.RunState) -> kinds.RunState:
         remedy=storable(state.remedy),
         command=shlex.join(words) if words[:1] == ["stateward"] else "",
     )
-
-
-def _value(raw: Raw) -> Raw:
-    return dumps(loads(raw))
 
 
 def _pins(pins: Iterable[Pin]) -> None:

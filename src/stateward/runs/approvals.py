@@ -22,6 +22,8 @@ from stateward.runs.attempt import Attempt
 from stateward.runs.branches import current_branch
 from stateward.runs.recorded import digest_of
 from stateward.runs.steps import Steps
+from stateward.values import as_json, dumps, loads
+from stateward.values.references import named
 
 
 def approval_id(record: Record[Approval]) -> str:
@@ -30,9 +32,11 @@ def approval_id(record: Record[Approval]) -> str:
     return sha256(msgspec.json.encode(parts)).hexdigest()[:16]
 
 
-def ask(steps: Steps, name: str, action: Raw, lifetime: float) -> str:
+def ask(steps: Steps, name: str, asked: Any, lifetime: float) -> str:
     """`run.approval`. A request for another action is another call, and withdraws the first."""
     attempt, approvals = steps.attempt, steps.attempt.fold.approvals
+    # Stored as the person sees it. It is only shown and compared, so nothing is ever filled in.
+    action = dumps(named(as_json(loads(dumps(asked)))))
     call = steps.new_call(name, digest_of(Approval(action, 0)))
     call.branch = current_branch()
 

@@ -8,6 +8,7 @@ from stateward.errors import InvalidInputError, RunPausedError, StatewardError
 from stateward.log.records import Failure, Result
 from stateward.runs.calls import Call
 from stateward.runs.lease import require_runnable
+from stateward.runs.results import unreadable
 from stateward.runs.rules import EFFECTS, AmbiguousError, Level
 
 if TYPE_CHECKING:
@@ -97,6 +98,15 @@ def unusable(steps: Steps, step: str, outcome: Result | Failure) -> RunPausedErr
         f"{what} It was done, and is not repeated.",
         f"Put the code back. Or, to have it run anew:\n  {again}",
     )
+
+
+def cannot_give_back(steps: Steps, call: Call, error: Exception) -> RunPausedError:
+    """Raising the error itself would send the code down another path than it took before."""
+    advice, what = steps.advice, f"the outcome of {call.step!r} cannot be replayed. {error}"
+    if call.effect:
+        done = call.step in steps.attempt.fold.results
+        return advice.pause(unreadable(error), what, advice.give_result(call.step) if done else "")
+    return advice.redo(unreadable(error), what, call.step)
 
 
 def ambiguous(steps: Steps, call: Call, found: AmbiguousError) -> StatewardError:

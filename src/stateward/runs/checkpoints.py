@@ -1,5 +1,6 @@
 """Checkpoints: each stores only its change from the one before."""
 
+import math
 import os
 import threading
 from typing import Any
@@ -7,14 +8,20 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from stateward.errors import StateIntegrityError
+from stateward.errors import InvalidInputError, StateIntegrityError
 from stateward.log.records import Checkpoint, FailedCall, Forget, Pin
 from stateward.runs.advice import SEED
 from stateward.runs.fold import RunFold
+from stateward.runs.managed import ManagedObjects
+from stateward.runs.results import unreadable
 from stateward.runs.rules import Kind
 from stateward.runs.steps import Steps
-from stateward.values import encode
-from stateward.values.delta import clone, diff, patch
+from stateward.values import encode, rebuild
+from stateward.values.classes import Classes, name_of
+from stateward.values.delta import diff, patch
+from stateward.values.packing import Packer, unpack
+from stateward.values.reading import MisfitError
+from stateward.values.references import distrust, may_refer
 
 
 class Position(Struct):
@@ -29,11 +36,16 @@ class Position(Struct):
     failed: set[FailedCall] = field(default_factory=set)
     counts: dict[Kind, int] | None = None
     """How many equal calls were made, of each kind. Format 1 had only `counters`."""
+    refers_to_secrets: bool = False
 
     def advance(self, checkpoint: Checkpoint, delta: Any) -> None:
         self.id, self.tree = checkpoint.id, patch(self.tree, delta)
         if type(self.tree) is not list or len(self.tree) != 2 or type(self.tree[1]) is not dict:
             raise StateIntegrityError(f"Checkpoint {checkpoint.number} is malformed.")
+        self.refers_to_secrets |= may_refer(checkpoint.delta)
+        if self.refers_to_secrets and delta[0] == "proposed":
+            # Those that it kept count too: it may have changed the address beside a token.
+            self.tree = unpack(distrust(self._packed()))
         self.counters.update(checkpoint.counters)
         if checkpoint.calls is not None:
             self.counts = self.counts or {}
@@ -42,9 +54,12 @@ class Position(Struct):
         for pin in checkpoint.relied:
             self.relied.setdefault(pin, checkpoint.number)
 
+    def _packed(self) -> Any:
+        return Packer(room=math.inf).pack(self.tree, depth=-1)
+
     def whole(self, number: int) -> Checkpoint:
         """The same checkpoint, needing no base."""
-        delta = encode(diff(None, self.tree, -1), limited=False)
+        delta = encode(["set", self._packed()], limited=False)
         counters, failed = tuple(self.counters.items()), tuple(sorted(self.failed))
         calls = None if self.counts is None else tuple((*k, n) for k, n in self.counts.items())
         return Checkpoint(self.id, number, delta, "", counters, tuple(self.relied), failed, calls)
@@ -64,7 +79,10 @@ def materialise(fold: RunFold, number: int) -> Position:
 
 
 class Checkpoints:
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: Steps, managed: ManagedObjects) -> None:
+        self._managed = managed
+        self._declared: list[Any] = []
+        """The type that `restore` was given, once it has been called."""
         self._steps = steps
         self._attempt = steps.attempt
         self._number = 0
@@ -81,8 +99,8 @@ class Checkpoints:
         newest = self._attempt.fold.newest_checkpoint()
         return bool(newest and newest.number > self._number)
 
-    def save(self, value: Any, managed: dict[str, Any], critical: bool) -> None:
-        attempt, replay = self._attempt, self._steps.replay
+    def save(self, value: Any, critical: bool) -> None:
+        attempt, replay, managed = self._attempt, self._steps.replay, self._managed.collect()
         with self._lock:
             number = self._number + 1
             if self.lies_ahead and replay.has_worked:
@@ -103,7 +121,13 @@ class Checkpoints:
             base = self._at(newest)
         # The value is diffed apart, so that an error names its path and not the wrapper's.
         old = base.tree or [None, None]
-        parts = [diff(old[0], value), diff(old[1], managed)]
+        # What `restore` would not rebuild is refused now, and not after a crash.
+        names = (
+            Classes(*self._declared).name if self._declared else name_of,
+            self._managed.names(),
+        )
+        packers = [Packer(name, secrets=self._steps.secrets) for name in names]
+        parts = [diff(old[0], value, packers[0]), diff(old[1], managed, packers[1])]
         delta: list[Any] = ["list", [["edit", at, part] for at, part in enumerate(parts)]]
         if not base.id:
             delta = ["set", [part[1] if part[0] == "set" else None for part in parts]]
@@ -132,7 +156,19 @@ class Checkpoints:
         newest = self._attempt.fold.newest_checkpoint()
         self._number = newest.number if newest else 0
 
-    def restore(self) -> tuple[Any, dict[str, Any]] | None:
+    def restore(self, returns: Any) -> Any:
+        self._declared = [returns]
+        if not (tree := self._go_to_newest()):
+            return None
+        try:
+            value = rebuild(tree[0], returns, secrets=self._steps.secrets)
+            self._managed.restore(tree[1])
+        except (InvalidInputError, MisfitError) as error:
+            what = f"its checkpoint cannot be restored. {error}"
+            raise self._steps.advice.redo(unreadable(error), what, "start") from error
+        return value
+
+    def _go_to_newest(self) -> Any:
         steps, body = self._steps, self._steps.replay.body
         with self._lock:
             newest = self._attempt.fold.newest_checkpoint()
@@ -159,8 +195,7 @@ class Checkpoints:
                 body.go_to(counts, position.counters, position.failed)
                 self._is_here = True
             self._number, self._unsure = newest.number, False
-            value, managed = clone(position.tree)
-            return value, managed
+            return position.tree
 
     def _at(self, checkpoint: Checkpoint) -> Position:
         if self._position.id != checkpoint.id:

@@ -40,7 +40,6 @@ from stateward.runs import changes, holders
 from stateward.runs.advice import try_of
 from stateward.runs.attempt import Attempt
 from stateward.runs.calls import Call, fitting, in_thread, is_async, is_cancellation, unwrapped
-from stateward.runs.results import decode_result
 from stateward.runs.rules import EFFECTS, Level
 from stateward.runs.steps import Steps
 from stateward.values import NULL
@@ -78,7 +77,7 @@ class Effect:
                 result = await self._settle()
         if result.refused:
             raise InvalidInputError(f"{result.refused} {self._steps.advice.give_result(call.step)}")
-        return decode_result(result, call.function, call.returns)
+        return self._steps.value(call, result)
 
     async def _settle(self) -> Result:
         call, fold, steps = self._call, self._fold, self._steps

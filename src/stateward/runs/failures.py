@@ -17,6 +17,7 @@ from stateward.runs.rules import Level, is_outcome
 from stateward.runs.waiting import LEAST_PATIENCE, time_to
 from stateward.values import NULL
 from stateward.values.failures import dump_error, load_error
+from stateward.values.references import MissingSecretError
 
 if TYPE_CHECKING:
     from stateward.runs.steps import Steps
@@ -75,7 +76,7 @@ class Failures:
         started = now if call.started is None else call.started
         failure = Failure(
             call.digest,
-            dump_error(error),
+            dump_error(error, self._steps.secrets),
             summary(error),
             to_milliseconds(started),
             to_milliseconds(now - started),
@@ -130,7 +131,10 @@ class Failures:
         if failure.error == NULL:
             error: BaseException = EffectNotDoneError(f"{call.step!r} was not done.")
         else:
-            error = load_error(failure.error)
+            try:
+                error = load_error(failure.error, steps.secrets)
+            except MissingSecretError as missing:
+                raise changes.cannot_give_back(steps, call, missing) from missing
         if failure.effect:
             note = f"{call.step!r} fails as before. {steps.advice.try_again(call.step)}"
             telemetry.logger("runs").warning("%s", note)  # The code may be about to catch it.

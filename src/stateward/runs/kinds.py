@@ -57,7 +57,7 @@ class Receipt:
         """In a read-only job, asking for this pauses the run until the effect is applied."""
         steps = self._steps
         if record := steps.attempt.fold.results.get(self.step):
-            return loads(record.payload.value)
+            return loads(record.payload.value, steps.secrets)
         journal = steps.attempt.log.journal
         apply = shlex.join(["stateward", "apply", journal.path if journal else "FILE"])
         what = f"it needs the result of {self.step!r}, which is only proposed."
@@ -114,7 +114,7 @@ def _effect(
 ) -> Effect:
     if is_async(kind.perform):
         raise InvalidInputError(f"The effect kind {kind.name!r} must be a plain function.")
-    call.function, call.args = kind.perform, [kind.check(loads(proposal.arguments))]
+    call.function, call.args = kind.perform, [kind.check(loads(proposal.arguments, steps.secrets))]
     call.timeout, call.returns = kind.timeout, Any
     return Effect(steps, call, kind.probe, kind.idempotent, guard)
 

@@ -2,7 +2,8 @@
 
 import re
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import GenericAlias
 from typing import Any
 
 from msgspec import Struct
@@ -12,6 +13,8 @@ from stateward.memory.client import GovernedStateClient
 from stateward.memory.types import GovernedState
 from stateward.runs.steps import Steps
 from stateward.values import dumps, rebuild
+from stateward.values.classes import Classes
+from stateward.values.packing import read_tree
 
 
 class Managed(Struct, frozen=True):
@@ -55,6 +58,11 @@ class ManagedObjects:
                         self._written[key] = bytes(dumps(value))
         return saved
 
+    def names(self) -> Callable[[type], str]:
+        """Names a class for a checkpoint, if the fields' annotations reach it."""
+        kinds = tuple(kind for target in self._objects.values() for _, kind, _ in _fields(target))
+        return Classes(GenericAlias(tuple, kinds)).name
+
     def restore(self, saved: dict[str, Any]) -> None:
         """Sets all of the fields or, if a fact is withheld, none."""
         settings = []
@@ -62,17 +70,24 @@ class ManagedObjects:
             for field, kind, mark in _fields(target):
                 if field in saved.get(name, ()):
                     value = saved[name][field]
-                    value = self._release(name, field, value) if mark.key else value
-                    settings.append((target, field, value and rebuild(value, kind)))
+                    if mark.key:
+                        value = self._release(name, field, value, kind)
+                    elif value is not None:
+                        value = rebuild(value, kind, secrets=self._steps.secrets)
+                    settings.append((target, field, value))
         for target, field, value in settings:
             setattr(target, field, value)
 
-    def _release(self, name: str, field: str, key: str) -> Any:
+    def _release(self, name: str, field: str, key: str, kind: Any) -> Any:
         try:
-            value = self._as_checkpointed(key).value
+            state = self._as_checkpointed(key)
         except (StateSourceInvalidError, StateExpiredError) as error:
             what = f"{name}.{field} cannot be restored. {error}"
             raise self._steps.advice.redo("fact_fallen", what, "start") from error
+        # The released value has an object's fields only. A rule's default has no stored version.
+        version = self._steps.attempt.gate.version_at((key, state.metadata.generation_id))
+        raw = version.fact.value if version and version.fact else dumps(state.value)
+        value = None if state.value is None else rebuild(read_tree(raw), kind)
         self._written[key] = bytes(dumps(value))
         return value
 

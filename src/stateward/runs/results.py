@@ -1,40 +1,60 @@
 """A function's result as a run stores it, and as its caller gets it back."""
 
-import typing
 from collections.abc import Callable
 from typing import Any
 
 from msgspec import Raw
 
+from stateward.errors import InvalidInputError, StateIntegrityError
+from stateward.log.log import Log
 from stateward.log.records import Result
-from stateward.values import NULL, as_json, dumps, encode, loads, rebuild
+from stateward.values import NULL, dumps, encode, loads, rebuild
 from stateward.values.classes import Classes
 from stateward.values.declared import return_type
 from stateward.values.packing import Packer, read_tree
+from stateward.values.references import MissingSecretError, Secrets
 
 
-def encode_result(value: Any, function: Callable[..., Any], returns: Any) -> tuple[Raw, bool]:
+def secrets_of(log: Log) -> Secrets:
+    return Secrets(keeps_others=log.sealed, read_only=log.journal is not None)
+
+
+def unreadable(error: Exception) -> str:
+    """The reason for which a run pauses at a stored value that it cannot give back."""
+    return "secret" if isinstance(error, MissingSecretError) else "changed"
+
+
+def encode_result(
+    value: Any, function: Callable[..., Any], returns: Any, secrets: Secrets | None = None
+) -> tuple[Raw, bool]:
     """The stored value, and whether it holds objects. Refuses what cannot come back equal."""
     if value is None and returns is None:
         return NULL, False
-    if returns and (typing.get_origin(returns) or returns) is dict and not isinstance(value, dict):
+    if returns is dict:
         value = loads(dumps(value))
-    undeclared = returns is None and return_type(function) is Any
-    packer = Packer() if undeclared else Packer(Classes(returns, function).name)
+    packer = Packer(Classes(returns, function).name, secrets=secrets)
     raw = encode(packer.pack(value))
-    if returns is not None and not packer.has_objects:
-        rebuild(read_tree(raw), returns)
+    if packer.has_objects or returns is not None:
+        # A result that is stored and cannot be read would stop every later attempt too.
+        try:
+            rebuild(read_tree(raw), returns, Classes(returns, function), secrets)
+        except StateIntegrityError as error:
+            raise InvalidInputError(
+                f"Cannot store value: it could not be rebuilt ({error.__cause__}). Return the "
+                "data that you need from it."
+            ) from error
     return raw, packer.has_objects
 
 
-def decode_result(result: Result, function: Callable[..., Any], returns: Any) -> Any:
+def decode_result(
+    result: Result, function: Callable[..., Any], returns: Any, secrets: Secrets | None = None
+) -> Any:
     """The first call too gets what was stored, so that no replay can differ from it."""
     kinds: set[str] = set()
     tree = read_tree(result.value, kinds)
     if not (kinds or result.typed) and returns is None:
         return tree
-    if result.typed and returns is None and return_type(function) is Any:
-        return as_json(loads(result.value))
     # Format 1 stored an object as its bare fields, from which the annotation makes it again.
     bare = result.typed and "object" not in kinds and returns is None
-    return rebuild(tree, return_type(function) if bare else returns, Classes(returns, function))
+    declared = return_type(function) if bare else returns
+    return rebuild(tree, declared, Classes(returns, function), secrets)

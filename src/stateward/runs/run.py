@@ -22,7 +22,7 @@ from stateward.runs.managed import ManagedObjects
 from stateward.runs.options import UNSET, EffectOptions, StepOptions
 from stateward.runs.signals import flushing_on_signal
 from stateward.runs.steps import Steps
-from stateward.values import check_name, dumps, rebuild
+from stateward.values import check_name
 
 if TYPE_CHECKING:
     from uuid import UUID
@@ -157,19 +157,16 @@ class Run:
         A no raises `ApprovalRejectedError`.
         """
         lifetime = seconds(expires, "expires")
-        return approvals.ask(self._steps, _name(name), dumps(action), lifetime)
+        return approvals.ask(self._steps, _name(name), action, lifetime)
 
     def checkpoint(self, value: Any = None, *, critical: bool = False) -> None:
         self._steps.require_body("checkpoint")
-        self._checkpoints.save(value, self._managed.collect(), critical)
+        self._checkpoints.save(value, critical)
 
     def restore(self, returns: Any = None) -> Any:
         """The newest checkpoint's value, or None. Steps are then counted on from there."""
         self._steps.require_body("restore")
-        if not (restored := self._checkpoints.restore()):
-            return None
-        self._managed.restore(restored[1])
-        return rebuild(restored[0], returns) if returns else restored[0]
+        return self._checkpoints.restore(returns)
 
     def manage(self, target: T, name: str = "") -> T:
         """Has `checkpoint` save the object's `Managed` fields, and `restore` set them."""
@@ -219,8 +216,8 @@ class Run:
         steps = self._open = self._runs.begin(self._opening)
         self.id, self.resumed = steps.attempt.name, steps.attempt.found is not None
         steps.body.run = self
-        self._checkpoints = Checkpoints(steps)
         self._managed = ManagedObjects(self.memory, steps)
+        self._checkpoints = Checkpoints(steps, self._managed)
 
     def _watch(self) -> None:
         self._exits.enter_context(telemetry.span("run", run=self.id))

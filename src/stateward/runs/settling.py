@@ -16,6 +16,7 @@ from stateward.runs.advice import try_of
 from stateward.runs.attempt import Attempt
 from stateward.runs.effects import keeping_key
 from stateward.runs.recorded import Recorded
+from stateward.runs.results import secrets_of
 from stateward.runs.rewind import find_step
 from stateward.values import check_name, dumps
 
@@ -30,7 +31,7 @@ class Settling:
 
     def answer(self, step: str = "", *, done: bool, result: Any = None, try_: str = "") -> str:
         """Says whether an effect in doubt was done. `try_` is the try that the person looked at."""
-        value = dumps(result)
+        value = dumps(result, secrets_of(self._attempt.log))
 
         def decide() -> list[Record[Any]]:
             fold = self._fold
@@ -60,7 +61,7 @@ class Settling:
 
     def correct(self, step: str, *, done: bool, result: Any = None) -> str:
         """Replaces a mistaken answer, an effect's result, or a failure that would be replayed."""
-        value = dumps(result)
+        value = dumps(result, secrets_of(self._attempt.log))
 
         def decide() -> list[Record[Any]]:
             failed = not done and step in self._fold.failures

@@ -24,11 +24,12 @@ from stateward.runs.branches import OWN_THREADS, other_tasks, place
 from stateward.runs.calls import Call, drive, in_thread, is_async, off_loop, unwrapped
 from stateward.runs.failures import Failures
 from stateward.runs.frames import Frame, Reliance
-from stateward.runs.results import decode_result, encode_result
+from stateward.runs.results import decode_result, encode_result, secrets_of
 from stateward.runs.retry import Retry
 from stateward.runs.rules import AmbiguousError, Replay
 from stateward.runs.waiting import Waiting
 from stateward.values import NULL, fingerprint
+from stateward.values.reading import MisfitError
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -49,6 +50,7 @@ class Steps:
     ) -> None:
         self.attempt, self.advice, self.replay = attempt, advice, replay
         self.clock = attempt.log.clock
+        self.secrets = secrets_of(attempt.log)
         self.reliance = Reliance(attempt, taints_all=taints_all)
         self.body = Frame(attempt, self.reliance, replay, self._write_as_step)
         self.failures = Failures(self)
@@ -234,7 +236,13 @@ class Steps:
             with telemetry.span("step", run=self.attempt.name, step=call.step):
                 result = self.result(call, await self._try(call, retry))
                 result = await self.blocking(call, partial(self.save, call, result, critical))
-        return decode_result(result, call.function, call.returns)
+        return self.value(call, result)
+
+    def value(self, call: Call, result: Result) -> Any:
+        try:
+            return decode_result(result, call.function, call.returns, self.secrets)
+        except (InvalidInputError, MisfitError) as error:
+            raise changes.cannot_give_back(self, call, error) from error
 
     async def _try(self, call: Call, retry: Retry | None) -> Any:
         failures = 0
@@ -283,7 +291,7 @@ class Steps:
 
     def result(self, call: Call, value: Any) -> Result:
         try:
-            raw, typed = encode_result(value, call.function, call.returns)
+            raw, typed = encode_result(value, call.function, call.returns, self.secrets)
         except InvalidInputError as error:
             raise InvalidInputError(f"The result of {call.step!r}: {error}") from None
         frame, started = call.inside, call.started

@@ -36,6 +36,7 @@ from stateward.runs.approvals import approval_id
 from stateward.runs.attempt import Attempt
 from stateward.runs.fold import RunFold
 from stateward.runs.manager import Opening
+from stateward.runs.results import secrets_of
 from stateward.runs.retention import ENDED
 from stateward.runs.run import Run
 from stateward.sync.courier import Letter
@@ -44,6 +45,7 @@ from stateward.sync.plan import Plan, check_name
 from stateward.sync.progress import Stored, typed
 from stateward.sync.saga import LegStatus, Saga, Send, Status
 from stateward.values import dumps, loads
+from stateward.values.packing import dump_for_others
 
 PREFIX, SERIES = "sync:", "sync:plans"
 
@@ -122,6 +124,9 @@ class Ledger:
     @classmethod
     def create(cls, engine: Engine, id: str, plan: Plan, orchestrator: str) -> "Ledger":
         beginning = _Beginning(plan, os.urandom(4).hex(), orchestrator)
+        dump_for_others(
+            plan, "The plan", "Its targets would get it: leave it out.", secrets_of(engine.log)
+        )
         with _run(engine, id, finish=False) as run:
             run._steps.attempt.lease.mark(lambda state: replace(state, series=SERIES))
             run.step("plan", lambda: msgspec.to_builtins(beginning), critical=True)

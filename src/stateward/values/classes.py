@@ -99,7 +99,7 @@ class Classes:
     def _remedy(self, name: str) -> str:
         if self._function:
             return f"Name it in the function's return annotation, or pass returns={name}."
-        return f"Name it in the type that you give to restore, as in restore({name})."
+        return f"Name it in the type that is given to restore, as in restore({name})."
 
     def _look_up(self, name: str) -> type | None:
         if name not in self._found:

@@ -5,6 +5,7 @@ A delta is JSON, with packed values inside:
     ["same"]
     ["set", value]
     ["text", suffix]                       the old text, continued
+    ["proposed", delta]                    a read-only job's change to a run's checkpoint
     ["in", delta]                          a change to the body of a tagged value
     ["dict", [[key, delta], ...], [key]]   keys changed or added; keys removed
     ["list", [part, ...]]                  each ["copy", from, to], ["edit", index, delta]
@@ -13,21 +14,22 @@ A delta is JSON, with packed values inside:
 
 from typing import Any
 
+from msgspec import Raw
+
 from stateward.errors import InvalidInputError, StateIntegrityError
 from stateward.values.packing import MAX_NESTING, TWO_LEVELS, Packer, Tagged, pack, unpack
-from stateward.values.reading import Reader
-from stateward.values.references import REFERENCES
+from stateward.values.references import REFERENCES, distrusted
 
 Delta = list[Any]
 
 
-def diff(old: Any, new: Any, depth: int = 0, packer: Packer | None = None) -> Delta:
+def diff(old: Any, new: Any, packer: Packer | None = None) -> Delta:
     """`old` is a tree that came from `patch`, so nobody else can have changed it."""
-    packer = packer or (Packer() if depth >= 0 else Packer(room=float("inf")))
+    packer = packer or Packer()
     try:
-        return _Differ(packer).diff(old, new, depth)
+        return _Differ(packer).diff(old, new, 0)
     except InvalidInputError:
-        packer.tree(new, depth)  # Raises the same error with the whole path.
+        packer.tree(new)  # Raises the same error with the whole path.
         raise
 
 
@@ -124,7 +126,9 @@ class _Differ:
         """Stricter than `==`, for which 1, 1.0 and True are equal and key order is nothing."""
         kind = type(old)
         if kind is Tagged and type(new) in (str, bytes):
-            return old.kind in REFERENCES and old.body == self._hide(new)
+            # What a trusted job stores must not rest on a read-only job's reference.
+            kinds = REFERENCES if self._secrets and self._secrets.read_only else ("secret",)
+            return old.kind in kinds and old.body == self._hide(new)
         if kind is Tagged:
             new = new if type(new) is Tagged else self._tree(new)
             return type(new) is Tagged and old.kind == new.kind and self._same(old.body, new.body)
@@ -143,6 +147,10 @@ class _Differ:
         return bool(repr(old) == repr(new) if kind is float else old == new)
 
 
+def proposed(delta: Raw) -> Raw:
+    return Raw(b'["proposed",%b]' % bytes(distrusted(delta)))
+
+
 def patch(old: Any, delta: Delta) -> Any:
     """Returns the new value. It leaves `old` as it was, and shares the unchanged parts with it."""
     try:
@@ -155,6 +163,8 @@ def _patch(old: Any, delta: Delta) -> Any:
     match delta:
         case ["same"]:
             return old
+        case ["proposed", change]:
+            return _patch(old, change)
         case ["set", value]:
             return unpack(value)
         case ["text", suffix]:
@@ -191,8 +201,3 @@ def _patch_list(old: list[Any], parts: list[Any]) -> list[Any]:
             case _:
                 raise ValueError("unknown or misplaced part")
     return items
-
-
-def clone(value: Any) -> Any:
-    """A copy of what `patch` returned, for a caller who may change it."""
-    return Reader().read(value)

@@ -23,7 +23,7 @@ from stateward.values.packing import MAX_NESTING
 from stateward.values.references import Secrets, as_text
 
 _OUTLINES = json.JSONEncoder(check_circular=False)
-_VARIABLES = Secrets(sealed=True)
+_VARIABLES = Secrets(keeps_others=True)
 _BY_TEXT = ("datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid")
 _TEXTS = (date, time, timedelta, tzinfo, PurePath, complex, slice)
 # By the package and the name of a class or one of its bases, so that none has to be imported.

@@ -17,6 +17,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import cache, cached_property, partial
+from types import MemberDescriptorType
 from typing import Any
 
 import msgspec
@@ -137,7 +138,10 @@ def join(cls: Any, parts: Mapping[str, Any], *, whole: bool = True) -> Any:
     else:
         built = object.__new__(cls)
         for name, item in fields.items():
-            object.__setattr__(built, name, item)
+            if isinstance(getattr(cls, name, None), MemberDescriptorType):
+                object.__setattr__(built, name, item)
+            else:
+                vars(built)[name] = item  # A property's setter would run once more.
     if attributes := parts.get("attributes"):
         check_attributes(cls, attributes)
         vars(built).update(attributes)

@@ -13,12 +13,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from stateward._util import redact
 from stateward.errors import InvalidInputError, StateIntegrityError
 from stateward.values import objects, standard
 from stateward.values.classes import name_of
 from stateward.values.names import encodable
-from stateward.values.references import REFERENCES, Secrets, as_text, distrust
+from stateward.values.references import REFERENCES, Secrets, as_text, distrusted, may_refer
 from stateward.values.standard import MALFORMED, UnstorableError
 
 MAX_VALUE_BYTES = 64_000_000
@@ -60,7 +59,7 @@ class Packer:
         room = self.room
         packed = self._checked(value, depth)
         # One search of all the text is much quicker than one of each, and seldom finds anything.
-        if self.secrets and self.first_secret():
+        if self.secrets and self._texts and self.secrets.may_be_in(self.text()):
             self.room, self._hiding = room, self.secrets
             try:
                 return self._checked(value, depth)
@@ -68,9 +67,9 @@ class Packer:
                 self._hiding = None
         return packed
 
-    def first_secret(self) -> redact.Secret | None:
-        """In what was packed last."""
-        return redact.find("\0".join(self._texts)) if self._texts else None
+    def text(self) -> str:
+        """All that was in the value packed last."""
+        return "\0".join(self._texts)
 
     def _checked(self, value: Any, depth: int) -> Any:
         self._texts.clear()
@@ -196,6 +195,17 @@ def dumps(value: Any, secrets: Secrets | None = None) -> Raw:
     return encode(Packer(secrets=secrets).pack(value))
 
 
+def dump_for_others(value: Any, what: str, advice: str, secrets: Secrets | None = None) -> Raw:
+    """Refuses a secret, since whoever reads the value could not fill in a reference."""
+    packer, secrets = Packer(), secrets or Secrets()
+    packed = packer.pack(value)
+    if secrets.may_be_in(text := packer.text()) and (parts := secrets.hide(text)):
+        named = next((part[0] for part in parts if type(part) is list and part[0]), "")
+        held = f"the secret {named}" if named else "what looks like a credential"
+        raise InvalidInputError(f"{what} holds {held}. {advice}")
+    return encode(packed)
+
+
 def pack(value: Any) -> Any:
     return Packer().pack(value)
 
@@ -210,9 +220,7 @@ def encode(packed: Any, *, limited: bool = True) -> Raw:
 def repack(raw: Raw) -> Raw:
     """Checks a value that a read-only job packed, and marks its references as that job's."""
     checked = dumps(read_tree(raw))
-    if b'"$secret"' in bytes(checked):
-        return encode(distrust(msgspec.json.decode(checked)))
-    return checked
+    return distrusted(checked) if may_refer(checked) else checked
 
 
 def read_tree(raw: Raw, kinds: set[str] | None = None) -> Any:

@@ -17,6 +17,10 @@ from stateward.values.references import REFERENCES, Secrets
 from stateward.values.standard import KINDS, MALFORMED
 
 
+class MisfitError(StateIntegrityError):
+    """A stored object does not fit its class, which may have changed since."""
+
+
 class _Member(dict[str, Any]):
     """The fields of an object that is in a set, or is a key."""
 
@@ -131,8 +135,8 @@ def _validated(cls: Any, value: Any) -> Any:
     return cls.model_validate(value) if objects.is_model(cls) else value
 
 
-def misfit(error: Exception) -> StateIntegrityError:
-    return StateIntegrityError(
+def misfit(error: Exception) -> MisfitError:
+    return MisfitError(
         f"A stored value does not fit its type ({type(error).__name__}: {error!s:.200}). "
         "Restore the class as it was, or delete that state and start it again."
     )

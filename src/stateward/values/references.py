@@ -10,12 +10,14 @@ So `apply` stores that job's references as `$proposed`, which only a read-only j
 """
 
 import os
+from hashlib import sha256
 from typing import Any
 
-from msgspec import Struct
+import msgspec
+from msgspec import Raw, Struct
 
 from stateward._util import redact
-from stateward.errors import InvalidInputError
+from stateward.errors import InvalidInputError, StateIntegrityError
 
 REFERENCES = ("secret", "proposed")
 
@@ -30,10 +32,14 @@ class MissingSecretError(InvalidInputError):
 class Secrets(Struct, frozen=True):
     """What a job may store, and fill in."""
 
-    sealed: bool = False
+    keeps_others: bool = False
+    """Whether a secret that no variable holds is stored as it is, as in an encrypted store."""
     read_only: bool = False
     masks: bool = False
     """Whether a secret that no variable holds may be lost, as in an error's message."""
+
+    def may_be_in(self, text: str) -> bool:
+        return redact.may_hold_variable(text) if self.keeps_others else bool(redact.find(text))
 
     def hide(self, value: str | bytes) -> list[Any] | None:
         """The parts, of which the first is plain. None if the value can be stored as it is."""
@@ -42,7 +48,7 @@ class Secrets(Struct, frozen=True):
         for piece in pieces:
             if not isinstance(piece, str) and piece.variable:
                 parts += [[piece.variable, piece.form], ""]
-            elif isinstance(piece, str) or self.sealed:
+            elif isinstance(piece, str) or self.keeps_others:
                 parts[-1] += piece if isinstance(piece, str) else piece.text
             else:
                 handle = _handles.setdefault(piece.text, os.urandom(8).hex())
@@ -86,8 +92,39 @@ def join(kind: str, parts: list[Any], secrets: Secrets | None) -> str | bytes:
     return _like(parts[0], "".join(texts))
 
 
-def distrust(packed: Any) -> Any:
+def named(value: Any) -> Any:
+    """For JSON that is only shown: each secret becomes a mask that tells it from others."""
+    if type(value) is list:
+        return [named(item) for item in value]
+    if type(value) is dict:
+        return {named(key): named(item) for key, item in value.items()}
+    if type(value) not in (str, bytes):
+        return value
+    return _like(value, "".join(map(_name, redact.split(as_text(value)))))
+
+
+def _name(piece: str | redact.Secret) -> str:
+    if isinstance(piece, str):
+        return piece
+    digest = sha256(piece.text.encode(errors="surrogateescape")).hexdigest()
+    return f"{redact.MASK}({piece.variable or digest[:8]})"
+
+
+def may_refer(packed: Raw) -> bool:
+    data = bytes(packed)
+    return b'"$secret"' in data or b'"$proposed"' in data
+
+
+def distrusted(raw: Raw) -> Raw:
     """The same JSON, with each reference marked as a read-only job's."""
+    # Decoded in any case, since an escape could hide a tag from a search.
+    try:
+        return Raw(msgspec.json.encode(distrust(msgspec.json.decode(raw))))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise StateIntegrityError(f"A stored value cannot be read: {error}.") from error
+
+
+def distrust(packed: Any) -> Any:
     if type(packed) is list:
         return [distrust(item) for item in packed]
     if type(packed) is not dict:

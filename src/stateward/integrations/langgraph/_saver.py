@@ -260,7 +260,7 @@ class StatewardSaver(BaseCheckpointSaver[int]):
         return self._threads.named(str(config["configurable"]["thread_id"]))
 
     def _load(self, thread: Versions, version: Version, part: str) -> Any:
-        return self._codec.load(thread.value(version, part))
+        return self._codec.load(thread.filled(version, part))
 
     def _metadata(self, thread: Versions, version: Version) -> Any:
         return self._load(thread, version, "metadata")
