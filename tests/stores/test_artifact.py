@@ -4,12 +4,14 @@ import re
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.fake_github import Reply
 from support.gitea import new_repository
 
+import stateward
 from stateward._util.clock import Clock
 from stateward.errors import (
     InvalidInputError,
@@ -505,3 +507,15 @@ class TestJournal:
         assert mirror(github.run("other.yml")).restore() is None
         with pytest.raises(StateIntegrityError, match="more than 10 bytes"):
             mirror(github.run()).restore(max_bytes=10)
+
+
+def test_the_newest_checkpoint_has_no_erased_value_however_large(github, open_store, monkeypatch):
+    monkeypatch.setattr("stateward.stores.artifact.store.SHARD_BYTES", 0)
+    with stateward.open(store := open_store(github.run())) as state:
+        state.memory.put("address", "1 Secret Lane", source="s")
+        store.save("data/padding", 0, bytes(500_000))  # Too much for a trim to rewrite the log.
+        state.erase("address")
+    reader = open_store(github.run())
+    reader.list("")
+    changes = msgspec.json.Decoder(Change).decode_lines(reader._state.log)
+    assert not any(b"Secret Lane" in data for change in changes for data in change.commits)

@@ -55,6 +55,9 @@ class Guarantees(Struct, frozen=True, kw_only=True):
     coalescing: Callable[[], AbstractContextManager[None]] | None = None
     """Within it, this thread's saves may be kept back, and are durable only after a later one."""
 
+    purge: Callable[[], None] | None = None
+    """For a store whose uploads may carry trimmed commits along: uploads one that has none."""
+
     warnings: Callable[[], Sequence[str]] | None = None
     """For `doctor`: asks the back end for the settings under which it could lose state."""
 

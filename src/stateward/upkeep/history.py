@@ -23,6 +23,8 @@ def versioned(engine: Engine) -> Versioned | None:
 
 def drop_history(engine: Engine, kept: str) -> None:
     """`kept` says what the history would still hold, for the error if it cannot be dropped."""
+    if purge := engine.log.backend.guarantees.purge:
+        purge()
     if not (store := versioned(engine)):
         return
     try:

@@ -31,6 +31,8 @@ def seal(engine: Engine) -> None:
     say("The store is sealed. Every client now needs the key.")
     if engine.log.backend.guarantees.versioned:
         say("Older clones keep the plain state, and so may the host until it cleans up.")
+    if engine.log.backend.guarantees.purge:
+        say("Earlier checkpoints stay plain until they expire, or you delete those artifacts.")
 
 
 @command.command()

@@ -272,6 +272,8 @@ def erase(engine: Engine, key: str) -> None:
     say(f"Erased {key!r} from the store, and from {count(runs, 'run')}.")
     if engine.log.backend.guarantees.versioned:
         say("New clones lack it. Older clones keep it, and so may the host until it cleans up.")
+    if engine.log.backend.guarantees.purge:
+        say("Earlier checkpoints keep it until they expire, or you delete those artifacts.")
 
 
 def show_findings(findings: list[Finding], empty: str = "") -> None:

@@ -100,6 +100,11 @@ class State(Struct, frozen=True):
     def stream(self, name: str) -> Stream:
         return self.streams.get(name, Stream())
 
+    def holds_trimmed(self) -> bool:
+        logged = msgspec.json.Decoder(Change).decode_lines(self.log)
+        kept = sum(len(stream.commits) for stream in self.streams.values())
+        return sum(len(change.commits) for change in logged) > kept
+
     def changed(self, change: Change, rewrite_below: int) -> "State":
         """Trimmed commits leave the log when it is short, or when they are half of it."""
         ancestry = self.ancestry | Ancestry(dict([change.stamp]))

@@ -91,7 +91,11 @@ class ArtifactStore:
         self._opened: set[str] = set()
         self._opening_until = 0.0
         self.guarantees = Guarantees(
-            arbitrates=False, writable=copies.writable, pace=self.pace, coalescing=self.coalescing
+            arbitrates=False,
+            writable=copies.writable,
+            pace=self.pace,
+            coalescing=self.coalescing,
+            purge=self.purge,
         )
 
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
@@ -127,6 +131,16 @@ class ArtifactStore:
             if through > self._state.stream(stream).floor:
                 change = Change(stream, self._stamp(self._state.ancestry), floor=through)
                 self._publish(run, change.stamp, self._state.changed(change, SHARD_BYTES))
+
+    def purge(self) -> None:
+        """Older checkpoints stay: "Re-run all jobs" would hide this one, and leave no state."""
+        self._copies.require_writable()
+        with self._scratch.locked():
+            run = self._catch_up()
+            if self._state.holds_trimmed():
+                stamp = self._stamp(self._state.ancestry)
+                ancestry = self._state.ancestry | Ancestry(dict([stamp]))
+                self._publish(run, stamp, State.of(ancestry, self._state.streams))
 
     def pace(self) -> float:
         """The seconds for which plain steps should now be coalesced; 0 while the budget allows."""
