@@ -9,6 +9,7 @@ from pathlib import Path
 
 from stateward._util.clock import Clock
 from stateward._util.documents import read_bytes
+from stateward._util.process import Group
 from stateward._util.wording import count
 from stateward.action.job import WorkflowJob
 from stateward.action.report import announce_store
@@ -42,13 +43,12 @@ def main(job: WorkflowJob) -> int:
     }
     series = job.inputs.series or _task()
     with log.open("wb") as output:
-        server = subprocess.Popen(
+        server = Group(
             [sys.executable, "-I", "-m", "stateward", "mcp", f"--series={series}", *_ADDRESS],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            start_new_session=True,
         )
     Clock().soon(lambda: server.poll() is not None or b"Serving" in log.read_bytes(), _START_WAIT)
     if "Serving MCP" not in (said := log.read_text(errors="replace")):

@@ -3,10 +3,9 @@
 import os
 import signal
 import subprocess
-import sys
 from collections.abc import Sequence
-from contextlib import suppress
 
+from stateward._util.process import Group
 from stateward.errors import InvalidInputError
 
 _TIMEOUT = 300
@@ -43,19 +42,18 @@ def environment(settings: Sequence[tuple[str, str]], **variables: str) -> dict[s
 class Git:
     def __init__(self, env: dict[str, str], folder: str) -> None:
         self._env, self._folder = env, folder
-        self._running: subprocess.Popen[bytes] | None = None
+        self._running: Group | None = None
 
-    def start(self, *arguments: str, stderr: int = subprocess.PIPE) -> "subprocess.Popen[bytes]":
+    def start(self, *arguments: str, stderr: int = subprocess.PIPE) -> Group:
         # In a session of its own, git outlives a Ctrl-C, after which the run is still to be saved.
         try:
-            return subprocess.Popen(
+            return Group(
                 ["git", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
                 env=self._env,
                 cwd=self._folder,
-                start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         except FileNotFoundError as error:
@@ -79,9 +77,4 @@ class Git:
         """Stops the command that is running, with its helpers. git removes its locks as it goes."""
         process = self._running
         if process and process.returncode is None:
-            # Of a group that has just ended, macOS says that it is not permitted.
-            with suppress(ProcessLookupError, PermissionError):
-                if sys.platform == "win32":
-                    process.terminate()
-                else:
-                    os.killpg(process.pid, signal.SIGTERM)
+            process.send(signal.SIGTERM)
