@@ -5,6 +5,7 @@ from support.act import ACTION
 from support.cli import cli, cli_json
 from support.gitea import new_repository
 
+from stateward.stores import Guarantees
 from stateward.stores.sqlite import SqliteStore
 
 CONFIG = Path(".github/stateward.yml")
@@ -93,7 +94,8 @@ def test_it_names_a_missing_token_and_permission_and_changes_nothing(monkeypatch
 def test_it_names_a_missing_store_and_a_wrong_config(monkeypatch):
     assert "git init --bare" in trouble("--store", "git+./nowhere.git")
     assert "is empty" in trouble(status=0) and not Path(".stateward").exists()
-    monkeypatch.setattr(SqliteStore, "warnings", lambda _: ["It evicts."], raising=False)
+    warning = Guarantees(local=True, warnings=lambda: ["It evicts."])
+    monkeypatch.setattr(SqliteStore, "guarantees", warning)
     assert "warning | store | It evicts." in trouble(status=0)
     CONFIG.parent.mkdir()
     for text, said in (
