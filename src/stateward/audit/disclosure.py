@@ -4,9 +4,9 @@ A value can pass from one step to the next unseen. So once a run has had a fact 
 not release to this caller today, all that it recorded from then on is withheld. Erasure draws the
 same line.
 
-Only a redo ends that, and only for a fact that fell: once every plain step that followed the read
-is forgotten, the run itself goes on as if it never had the fact. The effects that it performed
-meanwhile stay withheld.
+Only a redo ends that, and only for a fact that is no longer valid: once every plain step that
+followed the read is forgotten, the run itself goes on as if it never had the fact. The effects that
+it performed meanwhile stay withheld.
 """
 
 import math

@@ -256,7 +256,7 @@ class VersionStream:
         self._compact(rewrite=True)
 
     def _compact(self, *, rewrite: bool) -> None:
-        if not self._log.journal:
+        if not self._log.read_only:
             compact(self._log, self._stream.name, Entries, rewrite=rewrite)
             self._stream.refresh()
 
@@ -270,10 +270,7 @@ class VersionStreams:
         self.named = lru_cache(_OPEN_STREAMS)(self._open)
 
     def __iter__(self) -> Iterator[VersionStream]:
-        names = set(self._log.backend.list(self._prefix))
-        if self._log.journal:
-            names |= {name for name in self._log.journal.streams() if name.startswith(self._prefix)}
-        return (VersionStream(self._log, name) for name in sorted(names))
+        return (VersionStream(self._log, name) for name in self._log.names(self._prefix))
 
     def _open(self, name: str) -> VersionStream:
         values.check_name(name, "name")

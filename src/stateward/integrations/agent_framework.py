@@ -6,20 +6,18 @@ import typing
 from collections.abc import Callable, Iterable
 from functools import reduce
 from types import UnionType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from stateward._util.clock import timestamp
 from stateward._util.extras import needs
 from stateward.integrations._versions import Version, Versions, VersionStreams
+from stateward.state import State, engine_of
 
 with needs("agent-framework", "The Agent Framework integration"):
     import agent_framework as framework
     from agent_framework import WorkflowCheckpoint, WorkflowCheckpointException
 
     from stateward.values.codec import Codec
-
-if TYPE_CHECKING:
-    from stateward import State
 
 __all__ = ["StatewardCheckpointStorage"]
 
@@ -36,11 +34,9 @@ _BUILT_IN: dict[str, Any] = {
 class StatewardCheckpointStorage:
     """For `WorkflowBuilder(checkpoint_storage=...)`. Storages of different names are separate."""
 
-    def __init__(
-        self, state: "State", name: str = "default", *, types: Iterable[type] = ()
-    ) -> None:
+    def __init__(self, state: State, name: str = "default", *, types: Iterable[type] = ()) -> None:
         """`types` are the classes with methods that a checkpoint may hold."""
-        self._stream = VersionStreams(state._engine.log, "agent-framework").named(name)
+        self._stream = VersionStreams(engine_of(state).log, "agent-framework").named(name)
         self._codec = _WorkflowCodec(types)
 
     async def save(self, checkpoint: WorkflowCheckpoint) -> str:

@@ -6,13 +6,14 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from stateward._util.extras import needs
 from stateward.errors import StateNotFoundError
 from stateward.integrations._facts import join_key, relevance
 from stateward.integrations._versions import Versions, VersionStreams
 from stateward.log.records import Record
+from stateward.state import State, engine_of
 from stateward.values import to_json
 
 with needs("autogen", "The AutoGen integration"):
@@ -29,9 +30,6 @@ with needs("autogen", "The AutoGen integration"):
 
     from stateward.values.codec import Codec
 
-if TYPE_CHECKING:
-    from stateward import State
-
 __all__ = ["StatewardMemory", "load_team", "save_team"]
 
 _LONGEST_CHAIN = 50
@@ -45,7 +43,7 @@ class StatewardMemory(Memory):
     The keys `source`, `ttl` and `tags` of a content's metadata are those of `memory.put`.
     """
 
-    def __init__(self, state: "State", name: str, *, source: str) -> None:
+    def __init__(self, state: State, name: str, *, source: str) -> None:
         self._memory = state.memory
         self._prefix = join_key("autogen", name, "")
         self._source = source
@@ -132,10 +130,10 @@ class _Team(Protocol):
     async def load_state(self, state: Mapping[str, Any]) -> None: ...
 
 
-async def save_team(state: "State", name: str, team: _Team, *, types: Iterable[type] = ()) -> None:
+async def save_team(state: State, name: str, team: _Team, *, types: Iterable[type] = ()) -> None:
     """Saves a team, or one agent. Only what changed since the last save is stored."""
     parts = {"state": Codec(types).dump(dict(await team.save_state()), "the team's state")}
-    stream = VersionStreams(state._engine.log, "autogen").named(name)
+    stream = VersionStreams(engine_of(state).log, "autogen").named(name)
 
     def decide(held: Versions) -> list[Record[Any]]:
         # Only the newest state is ever loaded, so now and then it is stored whole.
@@ -145,11 +143,11 @@ async def save_team(state: "State", name: str, team: _Team, *, types: Iterable[t
     await asyncio.to_thread(stream.write, decide)
 
 
-async def load_team(state: "State", name: str, team: _Team, *, types: Iterable[type] = ()) -> bool:
+async def load_team(state: State, name: str, team: _Team, *, types: Iterable[type] = ()) -> bool:
     """Puts the saved state into `team`. Returns False, and leaves it alone, if there is none."""
 
     def read() -> Any:
-        with VersionStreams(state._engine.log, "autogen").named(name).read() as held:
+        with VersionStreams(engine_of(state).log, "autogen").named(name).read() as held:
             saved = held.get((), "team")
             return Codec(types).load(held.filled(saved, "state")) if saved else None
 

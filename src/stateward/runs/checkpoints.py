@@ -203,7 +203,7 @@ class Checkpoints:
         return self._position
 
     def _pointers(self, position: Position) -> dict[Pin, str]:
-        """Where to redo from if a fact has fallen: the step that read it, if a step did."""
+        """Where to redo from if a fact is withheld: the step that read it, if a step did."""
         pointers = {
             pin: f"checkpoint:{number - 1}"
             if number - 1 in self._attempt.fold.checkpoints

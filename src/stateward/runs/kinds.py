@@ -58,8 +58,7 @@ class Receipt:
         steps = self._steps
         if record := steps.attempt.fold.results.get(self.step):
             return loads(record.payload.value, steps.secrets)
-        journal = steps.attempt.log.journal
-        apply = shlex.join(["stateward", "apply", journal.path if journal else "FILE"])
+        apply = shlex.join(["stateward", "apply", steps.attempt.log.proposals or "FILE"])
         what = f"it needs the result of {self.step!r}, which is only proposed."
         raise steps.advice.pause("proposed", what, f"In a trusted job:\n  {apply}")
 

@@ -66,7 +66,7 @@ def redo(attempt: Attempt, pointer: str, by: str) -> list[Record[Any]]:
     return [
         attempt.make(replace(forget, loose=tuple(needed))),
         *(attempt.make(calls[step], step) for step in needed),
-        # The person has now seen that such an effect rested on a fallen fact.
+        # The person has now seen that such an effect rested on a withheld fact.
         *(
             attempt.make(
                 replace(r.payload, relied=(), wrote=(*r.payload.wrote, *r.payload.relied)),

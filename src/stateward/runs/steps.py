@@ -326,7 +326,7 @@ class Steps:
     # Facts.
 
     def require_standing(self, pins: Mapping[Pin, str], *, strong: bool) -> None:
-        """Pauses if a fact has fallen. Each comes with the pointer from which to redo."""
+        """Pauses if a fact is no longer valid. Each comes with the pointer from which to redo."""
         gate = self.attempt.gate
         if strong or gate.freshness.age() > 1:
             gate.freshness.catch_up()
@@ -336,10 +336,10 @@ class Steps:
                 gate.recheck(pin, self.reliance.edits, answers)
             except (StateSourceInvalidError, StateExpiredError) as error:
                 if pointer == SEED:
-                    what = f"it began at a checkpoint that relied on a fact now fallen. {error}"
+                    what = f"it began at a checkpoint that relied on a withheld fact. {error}"
                     raise self.advice.start_anew("fact_fallen", what) from error
                 who = f"{pointer!r}" if pointer else "it"
-                what = f"{who} relied on a fact that has fallen. {error}"
+                what = f"{who} relied on a fact that is no longer valid. {error}"
                 if not pointer:
                     raise self.advice.pause("fact_fallen", what) from error
                 raise self.advice.redo("fact_fallen", what, pointer) from error

@@ -51,7 +51,7 @@ def register(engine: Engine) -> None:
             raise EffectNotDoneError(str(error)) from error
         if ledger.saga().progress.backward:
             return {"transaction": ledger.id, "approve": ""}
-        command = ledger.ask_approval(f"compensate {idempotency_key[:12]}#1", arguments.reason)
+        command = ledger.ask_approval(f"compensate {idempotency_key[:12]}", arguments.reason)
         ledger.update(lambda ledger, saga: [])
         return {"transaction": ledger.id, "approve": command}
 

@@ -35,10 +35,11 @@ from stateward.log.records import Approval, Event, Forget, Record
 from stateward.runs.approvals import approval_id
 from stateward.runs.attempt import Attempt
 from stateward.runs.fold import RunFold
+from stateward.runs.ids import first_id
+from stateward.runs.internal import InternalRun
 from stateward.runs.manager import Opening
 from stateward.runs.results import secrets_of
 from stateward.runs.retention import ENDED
-from stateward.runs.run import Run
 from stateward.sync.courier import Letter
 from stateward.sync.messages import Label, Outcome
 from stateward.sync.plan import Plan, check_name
@@ -49,7 +50,7 @@ from stateward.values.packing import dump_for_others
 
 PREFIX, SERIES = "sync:", "sync:plans"
 
-_PLAN = "plan#1"
+_PLAN = first_id("plan")
 _APPROVAL_LIFETIME = 7 * 86400
 _RECENT = 30 * 86400
 _MOST_TAIL = 32
@@ -128,7 +129,7 @@ class Ledger:
             plan, "The plan", "Its targets would get it: leave it out.", secrets_of(engine.log)
         )
         with _run(engine, id, finish=False) as run:
-            run._steps.attempt.lease.mark(lambda state: replace(state, series=SERIES))
+            run.attempt.lease.mark(lambda state: replace(state, series=SERIES))
             run.step("plan", lambda: msgspec.to_builtins(beginning), critical=True)
         ledger = cls.find(engine, id, plan)
         assert ledger
@@ -189,9 +190,10 @@ class Ledger:
 
     # Compensations that an agent has proposed.
 
-    def ask_approval(self, step: str, reason: str) -> str:
+    def ask_approval(self, name: str, reason: str) -> str:
         """Returns the command that approves it."""
         attempt, expires = self.attempt, self._engine.log.clock.now() + _APPROVAL_LIFETIME
+        step = first_id(name)
         action = dumps({"compensate": self.id, "reason": storable(reason)})
         request = attempt.make(Approval(action, to_milliseconds(expires)), step)
         attempt.stream.append(lambda: [] if step in attempt.fold.approvals else [request])
@@ -219,8 +221,8 @@ class Ledger:
         result = None
         try:
             with suppress(RunPausedError), _run(self._engine, self.id) as run:
-                run._steps.attempt.lease.hold()
-                held = Ledger(self._engine, run._steps.attempt)
+                run.attempt.lease.hold()
+                held = Ledger(self._engine, run.attempt)
                 stored = held._commit(decide, held=True)
                 assert stored
                 result = held.transaction(stored[0]), stored[1]
@@ -342,7 +344,7 @@ def describe(saga: Saga) -> list[TargetStatus]:
     ]
 
 
-def _run(engine: Engine, id: str, *, finish: bool = True) -> Run:
+def _run(engine: Engine, id: str, *, finish: bool = True) -> InternalRun:
     opening = Opening(
         share="any",
         name=PREFIX + id,
@@ -351,7 +353,7 @@ def _run(engine: Engine, id: str, *, finish: bool = True) -> Run:
         command=lambda _: _command(engine, "resume", id),
         finish=finish,
     )
-    return Run(engine.runs, opening)
+    return InternalRun(engine.runs, opening)
 
 
 def _command(engine: Engine, verb: str, id: str) -> str:

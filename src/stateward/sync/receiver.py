@@ -25,6 +25,8 @@ from stateward.errors import (
 )
 from stateward.runs.attempt import Attempt
 from stateward.runs.holders import is_dead
+from stateward.runs.ids import first_id
+from stateward.runs.internal import InternalRun
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
 from stateward.state import State, engine_of
@@ -36,7 +38,7 @@ from stateward.sync.ledger import PREFIX
 from stateward.sync.messages import Order, Outcome, Verdict
 from stateward.sync.network import GitHubNetwork, Network
 
-_CANCEL = "cancel#1"
+_CANCEL = first_id("cancel")
 _REPLY_LIFETIME = 86400
 
 
@@ -65,7 +67,7 @@ class Receiver:
 
         It returns nothing if another job is at work on the same one. That job will answer.
         """
-        reply = self._answer(message)
+        reply = self.answer(message)
         return reply.wire if reply else ""
 
     def reply(self, reply: str) -> None:
@@ -79,7 +81,8 @@ class Receiver:
         peer = self._settings.orchestrated_by(header.sender)
         return self._courier.read(message, peer, keys.read(keys.TARGET, self._key))
 
-    def _answer(self, message: str) -> Letter | None:
+    def answer(self, message: str) -> Letter | None:
+        """Like `receive`, with the reply's contents too."""
         letter = self._open(message)
         engine, header, label = self._engine, letter.header, letter.label
         settings.require_lasting(engine)
@@ -93,18 +96,14 @@ class Receiver:
         if self._busy(before):
             note(before, [received])
             return None
-        run = Run(
-            engine.runs, Opening(name=name, resume_from="latest", deadline=math.inf, share="any")
-        )
+        opening = Opening(name=name, resume_from="latest", deadline=math.inf, share="any")
         try:
-            with run:
-                attempt = run._steps.attempt
+            with InternalRun(engine.runs, opening) as run:
+                attempt = run.attempt
                 if not known:
                     attempt.lease.hold()  # From here on, no cancellation can slip in unseen.
-                if attempt.lease.epoch:
-                    attempt.writer.mention(
-                        attempt.make(received)
-                    )  # It goes with the effect's intent.
+                if attempt.lease.epoch:  # It goes with the effect's intent.
+                    attempt.writer.mention(attempt.make(received))
                 outcome = self._act(run, letter)
         except RunFencedError:
             return None
@@ -130,9 +129,9 @@ class Receiver:
         intents = attempt.fold.intents.values()
         return any(now < r.payload.deadline and not is_dead(r, actor) for r in intents)
 
-    def _act(self, run: Run, letter: Letter) -> Outcome:
+    def _act(self, run: InternalRun, letter: Letter) -> Outcome:
         assert isinstance(letter.body, Order)
-        attempt, order = run._steps.attempt, letter.body
+        attempt, order = run.attempt, letter.body
         part = Part(letter.header.transaction, letter.label.name, letter.label.instance, order)
         action, results = f"action {order.round}", attempt.fold.results
         if letter.label.asks == "request":
@@ -141,7 +140,7 @@ class Receiver:
             return _perform(run, action, self._actions.action(part), "applied")
         run.effect("cancel", lambda idempotency_key: True, idempotent=True)
         fold, deed = attempt.fold, self._actions.action(part)
-        if all(f"{action}#1" not in table for table in (results, fold.intents, fold.declined())):
+        if all(first_id(action) not in table for table in (results, fold.intents, fold.declined())):
             return Outcome("cancelled", "Nothing had been done.")
         # This finds out how the action ended. One that was cut short is not carried on.
         done = _perform(run, action, replace(deed, perform=deed.abandon), "applied")
@@ -162,7 +161,9 @@ def send_reply(config: Config, network: Network, reply: str) -> None:
 
 
 def _step(letter: Letter) -> str:
-    return f"{'action' if letter.label.asks == 'request' else 'undo'} {letter.label.round}#1"
+    return first_id(
+        f"{'action' if letter.label.asks == 'request' else 'undo'} {letter.label.round}"
+    )
 
 
 def _perform(run: Run, name: str, deed: Deed, success: Verdict) -> Outcome:

@@ -96,7 +96,7 @@ def receive(engine: Engine, message: str, event: str | None, as_json: bool) -> N
     if messages.peek(message).kind == "reply":
         sync_output.woken(_orchestrator(engine).receive(message), as_json)
     else:
-        sync_output.reply(Receiver(State(engine))._answer(message), as_json)
+        sync_output.reply(Receiver(State(engine)).answer(message), as_json)
 
 
 @command.command()

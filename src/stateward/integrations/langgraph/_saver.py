@@ -21,7 +21,7 @@ from collections.abc import (
     Sequence,
 )
 from functools import partial
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
@@ -41,9 +41,7 @@ from stateward.errors import InvalidInputError, StateConflictError
 from stateward.integrations._versions import Group, Version, Versions, VersionStream, VersionStreams
 from stateward.integrations.langgraph._codec import GraphCodec
 from stateward.log.records import Record
-
-if TYPE_CHECKING:
-    from stateward import State
+from stateward.state import State, engine_of
 
 _CHANNEL = "channel:"
 # A `TranscriptChannel` hands over how many of the parent's messages it keeps, and the new ones.
@@ -70,10 +68,10 @@ def _in_thread(
 class StatewardSaver(BaseCheckpointSaver[int]):
     """Keeps a graph's checkpoints in `state`: `builder.compile(StatewardSaver(state))`."""
 
-    def __init__(self, state: "State", *, types: Iterable[type] = ()) -> None:
+    def __init__(self, state: State, *, types: Iterable[type] = ()) -> None:
         """`types` are the classes with methods that the graph's state may hold."""
         super().__init__()
-        self._threads = VersionStreams(state._engine.log, "langgraph")
+        self._threads = VersionStreams(engine_of(state).log, "langgraph")
         self._codec = GraphCodec(types)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
