@@ -35,7 +35,7 @@ inputs:
   extras:
     description: Extras to install, such as `agent,postgres`.
   cache-state:
-    description: Carries the local copy of the store between runs in the Actions cache.
+    description: In a read-only job, keeps the local copy of the store in the Actions cache.
     default: "false"
   python:
     description: Python 3.11 or later. If it has Stateward already, nothing is installed.

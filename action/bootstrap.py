@@ -38,8 +38,20 @@ def wanted_extras():
 
 def may_use_cache():
     """An agent's job can write the cache, so a job with a write token runs no code from it."""
-    read_only = given("MODE") in ("", "run", "gh-aw") and given("READ-ONLY") in ("", "true")
-    return read_only and bool(os.environ.get("ACTIONS_CACHE_SERVICE_V2"))
+    read_only = given("READ-ONLY") == "true" or not (given("READ-ONLY") or may_use_artifacts())
+    is_work = given("MODE") in ("", "run", "gh-aw")
+    return is_work and read_only and bool(os.environ.get("ACTIONS_CACHE_SERVICE_V2"))
+
+
+def may_use_artifacts():
+    """With that store a job is not read-only by default. No YAML reader is installed yet."""
+    here = Path(os.environ.get("INPUT_WORKING-DIRECTORY", "").strip()).resolve()
+    configs = [here / os.environ.get("STATEWARD_CONFIG", "")]
+    for folder in (here, *here.parents):
+        configs += folder.glob(".github/stateward.y*ml")
+    texts = [path.read_bytes().decode(errors="replace") for path in configs if path.is_file()]
+    store = given("STORE") or os.environ.get("STATEWARD_STORE", "").strip() or " ".join(texts)
+    return "artifact" in store.replace("\0", "").lower()
 
 
 def fingerprint(extras):

@@ -266,11 +266,15 @@ def test_the_post_step_uploads_what_waited_when_the_main_step_was_killed(github,
 
 def test_the_cache_carries_the_hot_tier_and_a_refusal_costs_nothing(github, tmp_path, quickly):
     subprocess.run(["git", "init", "-q", "--bare", "state.git"], check=True)
-    store, inputs = f"git+file://{tmp_path}/state.git", {"read_only": False, "cache_state": True}
+    store, inputs = f"git+file://{tmp_path}/state.git", {"cache_state": True}
     first = quickly(Step(github.run().job(), store, run=saving("k", 1), **inputs))
     assert "The cache has no local copy" in first.log
     quickly(first, phase="post")
 
+    trusted = quickly(
+        Step(github.run().job(), store, run=saving("k", 1), read_only=False, **inputs)
+    )
+    assert "Restored" not in trusted.log
     second = quickly(Step(github.run().job(), store, run="stateward state load k", **inputs))
     assert "Restored the local copy" in second.log
     del second.environment["ACTIONS_CACHE_SERVICE_V2"]
@@ -328,11 +332,15 @@ def test_it_installs_itself_once_and_then_comes_from_the_cache(github, store):
         ("MODE", "apply", False),
         ("MODE", "install", False),
         ("READ-ONLY", "False", False),
+        ("STORE", "artifact:", False),
+        ("WORKING-DIRECTORY", "on-artifacts", False),
     ],
 )
 def test_a_job_with_a_write_token_runs_no_cached_code(monkeypatch, name, value, used):
     spec = importlib.util.spec_from_file_location("bootstrap", ROOT / "action" / "bootstrap.py")
     spec.loader.exec_module(bootstrap := importlib.util.module_from_spec(spec))
+    Path("on-artifacts/.github").mkdir(parents=True)
+    Path("on-artifacts/.github/stateward.yml").write_text("state_persistence: {engine: artifact}")
     monkeypatch.setenv("ACTIONS_CACHE_SERVICE_V2", "true")
     monkeypatch.setenv(f"INPUT_{name}", value)
     assert bootstrap.may_use_cache() is used

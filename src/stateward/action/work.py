@@ -30,8 +30,10 @@ def main(job: WorkflowJob) -> int:
     began = time.time()
     if not job.inputs.run:
         raise InvalidInputError("The action needs the input `run`: the command to run.")
-    if job.inputs.cache_state:
+    if job.inputs.cache_state and job.read_only:
         hot.restore(job)
+    elif job.inputs.cache_state:
+        say("`cache-state` is not used: this job can write, and an agent's job can fill the cache.")
     warm = Warm(job) if job.read_only else None
     if warm:
         warm.restore()
@@ -70,7 +72,7 @@ def post(job: WorkflowJob) -> int:
     elif job.on_artifacts:
         with job.open() as engine:
             _upload_waiting(engine)
-    if job.inputs.cache_state:
+    if job.inputs.cache_state and job.read_only:
         hot.save(job)
     return 0
 
