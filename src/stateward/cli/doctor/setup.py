@@ -72,8 +72,7 @@ def check_store(settings: config.Config, url: str, namespace: str | None) -> Ite
 
 
 def _check_back_end(engine: Engine) -> Iterator[Finding]:
-    store, guarantees = engine.log.backend.store, engine.log.backend.guarantees
-    url = engine.url.lower()
+    guarantees, url = engine.log.backend.guarantees, engine.url.lower()
     for warning in guarantees.warnings() if guarantees.warnings else ():
         yield Finding("warning", "store", warning)
     if runtime.in_actions() and url.startswith("sqlite:"):
@@ -87,7 +86,7 @@ def _check_back_end(engine: Engine) -> Iterator[Finding]:
         yield Finding("ok", "permission", "This job only proposes, and needs no write access.")
     elif url.startswith("artifact:") and runtime.in_actions() and not results.available():
         yield Finding("problem", "token", results.NO_RUNTIME_TOKEN)
-    elif check := getattr(store, "require_write_access", None):
+    elif check := guarantees.require_write_access:
         try:
             check()
             yield Finding("ok", "permission", "These credentials may push.")

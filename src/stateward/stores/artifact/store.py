@@ -95,6 +95,7 @@ class ArtifactStore:
             writable=copies.writable,
             pace=self.pace,
             coalescing=self.coalescing,
+            choose_fork=self.choose_fork,
             purge=self.purge,
         )
 

@@ -34,9 +34,10 @@ def connect(url: str) -> "GitStore":
 
 
 class GitStore:
-    guarantees = Guarantees(browsable=True, versioned=True)
-
     def __init__(self, address: Address, ref: str = "") -> None:
+        self.guarantees = Guarantees(
+            browsable=True, versioned=True, require_write_access=self.require_write_access
+        )
         self._address = address
         self._ref = ref or f"refs/heads/{address.branch}"
         self._mirror: Mirror | None = None
