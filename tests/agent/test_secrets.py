@@ -55,4 +55,5 @@ def test_a_secret_in_a_file_is_not_shown_guessed_or_overwritten_with_its_mask(mo
     assert (page["text"], found["matches"], read["text"]) == ("***", [], "pass=***\nport=2")
     assert "0 places" in guess["error"] and "destroy" in overwrite["error"]
     assert "opensesame" not in json.dumps(seen)
+    assert not any(b"opensesame" in path.read_bytes() for path in Path(".git/stateward").iterdir())
     assert Path("a.ini").read_text() == "pass=opensesame\nport=2\n"

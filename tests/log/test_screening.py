@@ -72,6 +72,18 @@ def test_no_route_leaves_a_secret_readable(route, secret, proposals):
     assert b"harmless" in stored and secret.encode() not in stored
 
 
+@pytest.mark.parametrize("offset", [0, 999_995])
+def test_an_attachment_with_a_secret_is_refused_unless_there_is_a_key(offset, monkeypatch):
+    data = b"\xff" * offset + VALUE.encode()
+    with stateward.open() as state, state.run("r") as run:
+        with pytest.raises(stateward.InvalidInputError, match="attachment holds the value of GH_"):
+            run.attach(data)
+        assert run.fetch(run.attach(data[:-1])) == data[:-1]
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", KEY)
+    with stateward.open("sqlite:///sealed.db") as state, state.run("r") as run:
+        assert run.fetch(run.attach(data)) == data
+
+
 def test_a_refusal_names_the_variable_and_a_key_lifts_it(monkeypatch):
     with stateward.open() as state, pytest.raises(stateward.InvalidInputError, match="GH_PAT"):
         ROUTES["key"](state, VALUE)

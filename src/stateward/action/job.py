@@ -120,8 +120,8 @@ class WorkflowJob:
         return kept | {"STATEWARD_STORE": self.store}
 
     def open(self, proposals: Path | str = "") -> Engine:
-        if proposals and not (settings := config.load()).keys():
-            # They are uploaded as an artifact of this repository, wherever the store is.
+        if (proposals or self.inputs.cache_state) and not (settings := config.load()).keys():
+            # Both are uploaded to this repository, wherever the store is.
             require_key_if_public("artifact:", settings)
         return Engine(self.store, proposals=proposals)
 

@@ -18,6 +18,7 @@ from stateward.log.records import Record
 
 # A shorter masked value would be found by chance in digests and ids.
 _SHORTEST = 6
+_BLOCK_BYTES, _OVERLAP_BYTES = 1_000_000, 32_768
 _REMARKS: dict[type, str] = {
     kinds.Source: "reason",
     kinds.Forget: "reason",
@@ -62,6 +63,12 @@ def refuse_secrets(texts: Iterable[str], what: str) -> None:
             f"{what} holds {held}, and the store is not encrypted, so nothing was written. Leave "
             "the secret out, or set STATE_ENCRYPTION_KEY."
         )
+
+
+def refuse_secrets_in_bytes(data: bytes, what: str) -> None:
+    for start in range(0, len(data), _BLOCK_BYTES):
+        block = bytes(data[start : start + _BLOCK_BYTES + _OVERLAP_BYTES])
+        refuse_secrets([block.decode(errors="surrogateescape")], what)
 
 
 def _first(text: str) -> Secret | None:

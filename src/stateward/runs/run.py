@@ -11,6 +11,7 @@ from stateward._observe import telemetry
 from stateward._util.clock import Duration, seconds
 from stateward.errors import InvalidInputError, RunPausedError
 from stateward.log.records import Patch
+from stateward.log.screening import refuse_secrets_in_bytes
 from stateward.memory.client import GovernedStateClient
 from stateward.memory.scope import current
 from stateward.runs import approvals, ending, kinds, options
@@ -181,6 +182,8 @@ class Run:
 
     def attach(self, data: bytes) -> str:
         """Stores bytes beside the run, and returns a reference for a step to return."""
+        if not self._steps.attempt.log.sealed:
+            refuse_secrets_in_bytes(data, "The attachment")
         return self._steps.attempt.writer.attach(data, self._steps.frame().step)
 
     def fetch(self, ref: str) -> bytes:

@@ -32,7 +32,8 @@ class Storage:
         return self.attempt.log.sealed
 
     def attach(self, data: bytes) -> str:
-        return self._run.attach(data)
+        """Its secrets have been taken out already."""
+        return self._run.attempt.writer.attach(data, self._run.current_step)
 
     def fetch(self, reference: str) -> bytes:
         if lender := self._lenders.get(reference):
