@@ -76,7 +76,7 @@ class Engine:
         if not self.log.sealed and not self.log.backend.guarantees.local:
             self.log.backend.admit = self._admit_plain_state
         # A forked child has its parent's connection to the file, which would spoil its own locks.
-        index = Index("" if forks.has_inherited() else path, sealed=self.log.sealed)
+        index = Index("" if forks.has_inherited() else path, sealed=self.log.sealed, lazy=True)
         self.main = self.log.stream(MAIN, Index() if self.log.read_only else index, base=index)
         self._closing.callback(self.main.close)
         timeout = seconds(self.config.state.read_timeout)
@@ -165,7 +165,7 @@ class Engine:
             with self.main.lock:
                 due = overdue(self.main.head(), self.main.fold.size, least)
             if due and store.arbitrates:
-                compact(self.log, MAIN, Index, rewrite=False)
+                compact(self.log, MAIN, partial(Index, lazy=True), rewrite=False)
         except StatewardError as error:
             telemetry.logger("log").info("No snapshot was taken: %s", error)
 

@@ -136,8 +136,8 @@ def reframed(position, change_header=lambda header: header, body=None):
 def test_a_newer_format_and_an_unknown_kind_say_to_upgrade():
     fill()
     whole = stored(5)
-    overwrite(5, reframed(5, lambda header: {"format": 2}))
-    assert "format 2" in cli("verify", status=5).stderr
+    overwrite(5, reframed(5, lambda header: {"format": 99}))
+    assert "format 99" in cli("verify", status=5).stderr
     overwrite(5, whole)
     record = {"state_type": "new", "workflow_run_id": "", "step_id": "", "payload": {}, "salt": ""}
     overwrite(5, reframed(5, body=json.dumps(record).encode()))

@@ -127,7 +127,7 @@ def entry_for(record: Record[Any]) -> Entry | None:
         position=header.position,
     )
     match payload := record.payload:
-        case kinds.Applied() | kinds.Attachment() | kinds.Call(path=""):
+        case kinds.Applied() | kinds.Piece() | kinds.Attachment() | kinds.Call(path=""):
             return None
         case kinds.Event("progress" | "script"):
             return None

@@ -1,7 +1,7 @@
 """A fold is what a stream's records add up to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
@@ -39,6 +39,9 @@ class Cursor(Struct, frozen=True):
 class Fold:
     """The base keeps nothing but its place, and has compaction keep everything."""
 
+    needs_history = False
+    """Whether it must be given all of a snapshot, and not only the live records."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -59,6 +62,10 @@ class Fold:
     def apply(self, record: Record[Any]) -> None:
         if isinstance(record.payload, Applied):
             self._applied.update(record.payload.sessions)
+
+    def stored_form(self, records: Sequence[Record[Any]]) -> Sequence[Record[Any]]:
+        """What a commit at the cursor holds in place of these records. It must add up the same."""
+        return records
 
     def propose(self, record: Record[Any]) -> None:
         """Applies a read-only job's record, unless the store has one that wins over it."""

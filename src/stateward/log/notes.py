@@ -59,6 +59,7 @@ def describe(record: Record[Any]) -> str:
         "keys": "Add an encryption key",
         "applied": "Apply proposals",
         "attachment": "Attach data",
+        "piece": "Store part of a large value",
     }[record.kind]
 
 
@@ -69,6 +70,7 @@ def note_for(commit: Commit, *, sealed: bool) -> Note:
         return Note(f"Update encrypted state\n\n{signed}")
     # An effect that is in doubt is told of by its intent.
     told = [record for record in commit.records if not getattr(record.payload, "doubt", False)]
+    told = [record for record in told if record.kind != "piece"]
     lines = [describe(record) for record in (told or commit.records)[:_MOST_LINES]]
     more = len(told or commit.records) - 1
     subject = lines[0][:120] + (f" (and {more} more)" if more else "")

@@ -131,6 +131,17 @@ class Fact(Stored, frozen=True):
     """Earlier generations that disagree with this one. While there are any, the key is held."""
     expected: int | None = None
     """The generation that the writer required."""
+    pieces: tuple[tuple[int, int, int], ...] = ()
+    """In place of a large value: a generation, its first piece, and the one after its last."""
+
+
+class Piece(Stored, frozen=True):
+    """Part of a large value's JSON. It came with this generation, and later ones may use it."""
+
+    key: str
+    generation: int
+    number: int
+    text: str
 
 
 class Withdrawal(Stored, frozen=True):
@@ -328,6 +339,7 @@ KINDS: dict[str, type[Stored]] = {
     "applied": Applied,
     "event": Event,
     "fact": Fact,
+    "piece": Piece,
     "withdrawal": Withdrawal,
     "source": Source,
     "run": RunState,

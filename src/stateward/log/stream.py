@@ -160,6 +160,8 @@ class Stream(Generic[F]):
         cursor = Cursor(header.store, floor, snapshot.hash, floor, False)
         for head in heads:
             self._witness.check(self.name, head, cursor)
+        if self.fold.needs_history:
+            return self._apply(self.history())
         live = list(archive.contents(self._codec, self.name, snapshot, snapshot.live))
         with self.lock, suppress(FoldLostError), self.fold.atomically():
             if self.fold.cursor().position < floor:
@@ -246,7 +248,9 @@ class Stream(Generic[F]):
     def _save(
         self, cursor: Cursor, records: Sequence[Record[Any]], deadline: float | None
     ) -> Commit | None:
-        commit, data = self._codec.encode(self.name, cursor.position + 1, cursor.hash, records)
+        with self.lock:
+            stored = self.fold.stored_form(records)
+        commit, data = self._codec.encode(self.name, cursor.position + 1, cursor.hash, stored)
         note = None
         if self._backend.guarantees.browsable:
             from stateward.log.notes import note_for
@@ -259,7 +263,9 @@ class Stream(Generic[F]):
             return None
         self.wrote = True
         self._apply([commit])
-        return commit
+        if stored is records:
+            return commit
+        return Commit(commit.header, commit.header_line, [], records)
 
     def _yield(self, losses: int, deadline: float | None) -> None:
         clock = self._codec.clock

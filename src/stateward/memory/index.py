@@ -4,7 +4,7 @@ Its caller holds the stream's lock.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,6 +16,7 @@ from stateward.log.fold import Base, Cursor, Fold, Keep
 from stateward.log.keys import Keyring, derive
 from stateward.log.records import Actor, Fact, Pin, Record, RunState, Source, decode_record
 from stateward.memory.database import Database
+from stateward.memory.pieces import Pieces, used_by
 
 SCHEMA_VERSION = 3
 """Part of the file's name. Raise it with any change to the tables."""
@@ -29,6 +30,8 @@ CREATE TABLE IF NOT EXISTS versions (
     PRIMARY KEY (key, generation));
 CREATE INDEX IF NOT EXISTS by_source ON versions (source, key);
 CREATE INDEX IF NOT EXISTS held ON versions (key) WHERE held;
+CREATE TABLE IF NOT EXISTS pieces (
+    key TEXT, generation, number, text, PRIMARY KEY (key, generation, number));
 CREATE TABLE IF NOT EXISTS edges (
     parent TEXT, pinned, key TEXT, generation,
     PRIMARY KEY (parent, pinned, key, generation)) WITHOUT ROWID;
@@ -75,14 +78,19 @@ class RunRow(Struct):
 
 
 class Index(Base):
-    """A `sealed` index is encrypted, and stays empty and in memory until it is unlocked."""
+    """A `sealed` index is encrypted, and stays empty and in memory until it is unlocked.
 
-    def __init__(self, path: str = "", *, sealed: bool = False) -> None:
+    A `lazy` one begins at the newest snapshot. It cannot tell that no old version uses a piece.
+    """
+
+    def __init__(self, path: str = "", *, sealed: bool = False, lazy: bool = False) -> None:
+        self.needs_history = not lazy
         self.db = Database(_SCHEMA)
         self._locked_path = path if sealed else ""
         if path and not sealed:
             self.db.open(path)
         self._rows = self.db.rows
+        self._pieces = Pieces(self.db)
         self.shadowed: dict[Pin, Version | None] = {}
         """In a read-only job: stored versions whose generation one of its proposals took too.
         None stands for one that is in the archived history."""
@@ -102,7 +110,7 @@ class Index(Base):
     # Folding.
 
     def reset(self) -> None:
-        for table in (*_FOLDED, "trail"):
+        for table in (*_FOLDED, "pieces", "trail"):
             self._rows(f"DELETE FROM {table}")
         self.shadowed.clear()
         self.db.scrub_due = self.db.scrub_due or bool(self.cursor().position)
@@ -115,6 +123,7 @@ class Index(Base):
         )
 
     def advance(self, cursor: Cursor) -> None:
+        self._pieces.sweep()
         self._rows(
             "UPDATE cursor SET (store, position, hash, compacted, complete) = (?, ?, ?, ?, ?)",
             msgspec.structs.astuple(cursor),
@@ -138,6 +147,9 @@ class Index(Base):
             for hit in hits:
                 other._rows("INSERT INTO hits VALUES (?, ?)", hit)
 
+    def stored_form(self, records: Sequence[Record[Any]]) -> Sequence[Record[Any]]:
+        return self._pieces.split(records)
+
     def apply(self, record: Record[Any]) -> None:
         payload, encode = record.payload, msgspec.json.encode
         if record.run and isinstance(payload, RunState | kinds.Event):
@@ -149,6 +161,8 @@ class Index(Base):
         match payload:
             case Fact():
                 self._add_fact(record)
+            case kinds.Piece():
+                self._pieces.add(payload)
             case kinds.Withdrawal():
                 self._withdraw(record)
             case Source():
@@ -236,6 +250,7 @@ class Index(Base):
                 f"AND generation {'<=' if cause == 'erased' else '='} ? AND fate != 'erased'",
                 (cause, *pin),
             )
+            self._pieces.thinned.add(pin[0])
             self.db.scrub_due = True
             self._fell()
 
@@ -259,21 +274,22 @@ class Index(Base):
             for table in ("sources", "runs", "outbox")
             for (salt,) in self._rows(f"SELECT salt FROM {table}")
         }
-        needed: set[Pin] = set()
-        waiting = self._rows("SELECT key, generation FROM heads WHERE NOT deleted")
-        while waiting:
-            if (pin := waiting.pop()) not in needed:
-                needed.add(pin)
-                if (version := self.version(*pin)) and (fact := version.fact):
-                    waiting += fact.parents
-                    waiting += [(fact.key, other) for other in fact.contests if pin in heads]
+        needed, known, needed_pieces = self._needed(heads)
+        kept_pieces = self._pieces.all() if self.cursor().complete else None
 
         def keep(record: Record[Any]) -> Keep:
             match record.payload:
-                case Fact(key, generation):
+                case kinds.Piece(key, generation, number):
+                    if (piece := (key, generation, number)) in needed_pieces:
+                        return "live"
+                    unused = kept_pieces is not None and piece not in kept_pieces
+                    return "drop" if unused or generation <= erased.get(key, 0) else "history"
+                case Fact(key, generation, pieces=pieces):
                     if (key, generation) in gone or generation <= erased.get(key, 0):
                         return "drop"
-                    return "live" if (key, generation) in needed else "history"
+                    # It can be live only with its pieces, and those are known from the index.
+                    live = (key, generation) in (known if pieces else needed)
+                    return "live" if live else "history"
                 case kinds.Withdrawal(key, generation, cause):
                     pin = (key, generation)
                     live = cause == "erased" or pin in heads or pin in needed
@@ -283,6 +299,22 @@ class Index(Base):
             return "drop" if isinstance(record.payload, kinds.Result) else "history"
 
         return keep
+
+    def _needed(self, heads: set[Pin]) -> tuple[set[Pin], set[Pin], set[tuple[str, int, int]]]:
+        """The live versions, those of them that are in the index, and their pieces."""
+        needed, known, pieces = set[Pin](), set[Pin](), set[tuple[str, int, int]]()
+        query = "SELECT fact FROM versions WHERE key = ? AND generation = ? AND fate = ''"
+        waiting = self._rows("SELECT key, generation FROM heads WHERE NOT deleted")
+        while waiting:
+            if (pin := waiting.pop()) not in needed:
+                needed.add(pin)
+                for (stored,) in self._rows(query, pin):
+                    fact = _FACT.decode(stored)
+                    known.add(pin)
+                    pieces.update((fact.key, *piece) for piece in used_by(fact))
+                    waiting += fact.parents
+                    waiting += [(fact.key, other) for other in fact.contests if pin in heads]
+        return needed, known, pieces
 
     # Facts.
 
@@ -302,7 +334,7 @@ class Index(Base):
         rows = self._rows(
             f"SELECT {_COLUMNS} FROM {_CURRENT} WHERE h.key = ? AND NOT deleted", (key,)
         )
-        return _version(rows[0]) if rows else None
+        return self._version(rows[0]) if rows else None
 
     def version(self, key: str, generation: int) -> Version | None:
         found = self._versions("versions v WHERE key = ? AND generation = ?", key, generation)
@@ -313,7 +345,7 @@ class Index(Base):
 
     def deletions(self, key: str) -> list[Version]:
         query = "SELECT key, generation, 'deleted', position, time, actor, run, NULL FROM deletions"
-        return [_version(row) for row in self._rows(f"{query} WHERE key = ?", (key,))]
+        return [self._version(row) for row in self._rows(f"{query} WHERE key = ?", (key,))]
 
     def page(self, prefix: str, after: str, source: str | None, held: bool) -> list[Version]:
         """The next few current versions, in the order of their keys."""
@@ -360,7 +392,13 @@ class Index(Base):
         return [msgspec.json.decode(source, type=Source) for (source,) in rows]
 
     def _versions(self, clause: str, *arguments: Any) -> list[Version]:
-        return [_version(row) for row in self._rows(f"SELECT {_COLUMNS} FROM {clause}", arguments)]
+        return list(map(self._version, self._rows(f"SELECT {_COLUMNS} FROM {clause}", arguments)))
+
+    def _version(self, row: Any) -> Version:
+        key, generation, fate, position, time, actor, run, stored = row
+        if (fact := stored and _FACT.decode(stored)) and fact.pieces:
+            fact = self._pieces.join(fact)
+        return Version(key, generation, fate, position, time, actor, run, fact)
 
     # Rates. Hits are counted on this machine; a block reaches the others through the log.
 
@@ -411,8 +449,3 @@ class Index(Base):
 
 def _origin(record: Record[Any]) -> tuple[int, float, str, str]:
     return record.header.position, record.header.time, str(record.header.actor), record.run
-
-
-def _version(row: Any) -> Version:
-    key, generation, fate, position, time, actor, run, fact = row
-    return Version(key, generation, fate, position, time, actor, run, fact and _FACT.decode(fact))
