@@ -17,6 +17,7 @@ from stateward.log import archive_file, commit
 from stateward.log.journal import Journal
 from stateward.log.log import Log
 from stateward.sync import messages
+from stateward.values.delta import diff
 
 MEMORY_BYTES, CPU_SECONDS = 200_000_000, 10
 DEEP = b"[" * 20_000 + b"]" * 20_000
@@ -69,6 +70,10 @@ CASES = {
     "deep JSON": lambda: documents.parse_json(DEEP, "file"),
     "deep value": lambda: values.dumps(documents.parse_json("[" * 200 + "]" * 200, "file")),
     "large value": lambda: values.dumps("x" * (values.MAX_VALUE_BYTES + 1)),
+    "value that repeats a text": lambda: values.dumps([("x" * 10**6,)] * 5000),
+    "value that repeats bytes": lambda: values.dumps([bytes(10**6)] * 5000),
+    "change that repeats a text": lambda: diff([], ["x" * 10**6] * 5000),
+    "blank proposals": lambda: read_proposals(b"\n" * 10**8),
     "deep YAML": lambda: read_yaml(DEEP),
     "deep YAML in blocks": lambda: read_yaml("- " * 20_000 + "a"),
     "YAML aliases": lambda: read_yaml(doubling("[*, *]")),

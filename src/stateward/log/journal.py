@@ -7,6 +7,7 @@ Saved files can be far larger than all else, so their attachments stay on disk u
 """
 
 import io
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -19,13 +20,20 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from stateward._util.clock import Clock
-from stateward.errors import InvalidInputError, StateIntegrityError, StateServiceUnavailableError
+from stateward.errors import (
+    InvalidInputError,
+    StateAccessDeniedError,
+    StateIntegrityError,
+    StateServiceUnavailableError,
+)
 from stateward.log import keys
 from stateward.log.records import FORMAT, Actor, Attachment, Header, Record, decode_record
 
 MAX_BYTES = 256_000_000
 """Of what is held in memory, which is all but large attachments."""
 MAX_FILE_BYTES = 1_000_000_000
+MAX_LINES = 2_000_000
+"""More than fit in `MAX_BYTES`, unless they are blank or torn."""
 _LARGE_BYTES = 20_000
 _CONTEXT = "proposals"
 _TORN = b" (torn)"
@@ -76,6 +84,9 @@ class Journal:
         self._in_order: list[Entry] = []
         self._seen: dict[str, int] = {}
         self._offset = self._on_disk = 0
+        self.most_records: float = math.inf
+        """Reading stops at this many, before the rest take up memory."""
+        self._records = 0
         self._lock = threading.RLock()
 
     def entries(self, stream: str) -> Sequence[Entry]:
@@ -171,6 +182,8 @@ class Journal:
             for number, raw in enumerate(iter(partial(file.readline, MAX_BYTES + 1), b""), 1):
                 if len(raw) > MAX_BYTES:
                     raise InvalidInputError(f"{where} is over the limit of {MAX_BYTES:,} bytes.")
+                if number > MAX_LINES:
+                    raise InvalidInputError(f"{where} is over the limit of {MAX_LINES:,} lines.")
                 text = _trimmed(raw)
                 is_begun = not raw.endswith(b"\n") and b'{"format":'.startswith(text[:10])
                 if is_begun and not _is_whole(text):
@@ -183,6 +196,7 @@ class Journal:
                         self._on_disk += len(raw)
                     if entry.number > self._seen.get(entry.session, 0):
                         self._seen[entry.session] = entry.number
+                        self._records += len(entry.records)
                         entries.append(entry)
                 if (done := done + len(raw)) - self._on_disk > MAX_BYTES:
                     raise InvalidInputError(f"{where} is over the limit of {MAX_BYTES:,} bytes.")
@@ -218,6 +232,11 @@ class Journal:
             if body is None:
                 raise ValueError("it was altered after it was sealed")
             line.records = msgspec.json.decode(body, type=list[Raw])
+        is_new = line.number > self._seen.get(line.session, 0)
+        if len(line.records) + is_new * self._records > self.most_records:
+            raise StateAccessDeniedError(
+                f"There are more records than proposals.max_records, {self.most_records:,}."
+            )
         records = [decode_record(record) for record in line.records]
         header = Header(FORMAT, "", line.stream, line.session, 0, "", line.time, Actor(), [])
         for record in records:

@@ -130,12 +130,14 @@ class Application:
         return self.report
 
     def _read(self, data: bytes | Path, where: str) -> list[Item]:
-        entries, whole = Journal(where, self._log.codec.masters, self._log.clock).parse(data, where)
+        journal = Journal(where, self._log.codec.masters, self._log.clock)
+        journal.most_records = self._rules.max_records
+        entries, whole = journal.parse(data, where)
         with opened(data) as file:
             file.seek(whole)
             if file.read(1000).strip():
                 self.report.warnings.append("Its last line was never finished, and is passed over.")
-        items = check(entries, self._rules)
+        items = check(entries)
         named = {item.record.run for item in items} - {""}
         if self._only and (others := sorted(named.difference(self._only))):
             raise StateAccessDeniedError(f"It adds to other runs than were named: {others[:5]}.")

@@ -60,11 +60,7 @@ class Item(Struct, frozen=True):
     record: Record[Any]
 
 
-def check(entries: Sequence[Entry], rules: Rules) -> list[Item]:
-    if (count := sum(len(entry.records) for entry in entries)) > rules.max_records:
-        raise StateAccessDeniedError(
-            f"There are {count:,} records, and proposals.max_records is {rules.max_records:,}."
-        )
+def check(entries: Sequence[Entry]) -> list[Item]:
     try:
         return [Item(entry, _record(entry, r)) for entry in entries for r in entry.records]
     except StateIntegrityError as error:

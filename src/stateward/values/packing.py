@@ -219,6 +219,8 @@ def encode(packed: Any, *, limited: bool = True) -> Raw:
 
 def repack(raw: Raw) -> Raw:
     """Checks a value that a read-only job packed, and marks its references as that job's."""
+    if len(raw) > MAX_VALUE_BYTES:
+        raise _too_large()
     checked = dumps(read_tree(raw))
     return distrusted(checked) if may_refer(checked) else checked
 
