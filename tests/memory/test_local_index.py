@@ -3,10 +3,12 @@
 import os
 import random
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 from support.cli import STATEWARD, cli, cli_json
+from support.git import bare
 from support.inside import engine_of
 from support.settings import KEY, configure
 
@@ -214,6 +216,18 @@ def test_without_a_cache_steps_that_would_wait_for_an_interval_are_stored_at_onc
     with stateward.open() as state, state.run("r") as run:
         run.step("first", int)
         assert "Finish step 'first'" in cli("logs", "r").stdout
+
+
+def test_without_a_cache_a_git_store_works_and_leaves_nothing_behind(monkeypatch, tmp_path):
+    Path("a-file").touch()
+    Path("temporary").mkdir()
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("a-file"))
+    monkeypatch.setenv("STATEWARD_STORE", f"git+file://{bare('remote.git')}")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    cli("state", "save", "k", "--source", "s", input="1")
+    assert cli_json("state", "load", "k")["value"] == 1
+    os.rmdir("temporary")
+    assert "XDG_CACHE_HOME" in cli("state", "load", "k", status=5).stderr
 
 
 def test_one_in_an_earlier_layout_is_removed(index):

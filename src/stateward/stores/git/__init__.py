@@ -9,9 +9,10 @@ Dropping the history is one more such update: a commit with the tip's files and 
 stream stays as it was, so to other clients it is only a new tip.
 """
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import TypeVar
 
 from stateward.errors import (
@@ -27,6 +28,7 @@ from stateward.stores.git.turns import Turns
 from stateward.stores.protocol import PAGE_BYTES, Guarantees, Note, Page, head_moved
 
 _T = TypeVar("_T")
+_FULL = re.compile("No space left|[Qq]uota exceeded")
 
 
 def connect(url: str) -> "GitStore":
@@ -41,6 +43,7 @@ class GitStore:
         self._address = address
         self._ref = ref or f"refs/heads/{address.branch}"
         self._mirror: Mirror | None = None
+        self._cache_failed = False
         self._turns: Turns
         self._unhurried: set[int] = set()
         """The threads that read the tip as it was last seen."""
@@ -153,10 +156,10 @@ class GitStore:
 
     def _use(self, work: Callable[[Mirror], _T]) -> _T:
         with self._lock:
+            if not (mirror := self._mirror):
+                mirror = self._mirror = self._new_mirror()
+                self._turns = Turns(mirror)
             try:
-                if not (mirror := self._mirror):
-                    mirror = self._mirror = Mirror(self._address.resolve(), self._ref)
-                    self._turns = Turns(mirror)
                 if mirror.is_bloated():
                     mirror.reset()
                 try:
@@ -164,13 +167,30 @@ class GitStore:
                 except DamagedMirrorError:
                     mirror.reset(whole=True)
                     return work(mirror)
-            except PermissionError as error:
-                raise StateAccessDeniedError(
-                    f"The git store cannot use its cache: {error}. Set XDG_CACHE_HOME to a folder "
-                    "that you can write to."
-                ) from error
-            except OSError as error:
+            except (OSError, StateServiceUnavailableError) as error:
+                # A push may have landed, so the next try is left to the caller.
+                if not self._cache_failed and _FULL.search(str(error)):
+                    self._cache_failed, self._mirror = True, None
+                    with suppress(OSError):
+                        mirror.reset()  # Frees the room, for the remembered head.
+                    mirror.close()
+                if not isinstance(error, OSError):
+                    raise
                 raise StateServiceUnavailableError(f"The git store failed: {error}.") from error
+
+    def _new_mirror(self) -> Mirror:
+        """Where the cache is full or read-only, the copy goes to a temporary folder."""
+        if not self._cache_failed:
+            with suppress(OSError):
+                return Mirror(self._address.resolve(), self._ref)
+            self._cache_failed = True
+        try:
+            return Mirror(self._address.resolve(), self._ref, temporary=True)
+        except OSError as error:
+            raise StateAccessDeniedError(
+                f"The git store has nowhere to keep its copy of the branch: {error}. Set "
+                "XDG_CACHE_HOME to a folder that you can write to."
+            ) from error
 
     def _newest(self, mirror: Mirror) -> Layout:
         if not (mirror.has_synced and threading.get_ident() in self._unhurried):

@@ -15,6 +15,7 @@ import re
 import shutil
 import sqlite3
 import subprocess
+import tempfile
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
@@ -77,7 +78,9 @@ _DAMAGED = re.compile(r"(?m)^(error|fatal): .*(corrupt|bad (tree )?object|is emp
 
 
 class Mirror:
-    def __init__(self, remote: Remote, ref: str) -> None:
+    """A `temporary` one is kept outside the cache, and is removed when it is closed."""
+
+    def __init__(self, remote: Remote, ref: str, *, temporary: bool = False) -> None:
         self.remote = remote
         self.tip = Commit()
         self.queue: list[str] = []
@@ -89,7 +92,10 @@ class Mirror:
         self._tickets = f"refs/stateward-queue/{remote.branch}/"
         self._pieces = 0
         """Fetches of a part of the tip. After many, it is cheaper to fetch all of it."""
-        self._slot, self._claim = _claim_slot(f"{remote.url} {ref.removeprefix('refs/heads/')}")
+        self._temporary = temporary
+        folder = tempfile.mkdtemp(prefix="stateward-") if temporary else cache_folder("git")
+        place = f"{remote.url} {ref.removeprefix('refs/heads/')}"
+        self._slot, self._claim = _claim_slot(Path(folder).absolute(), place)
         # The git processes of a killed owner may still run. A new name takes the copy from them.
         self._path = self._slot / f"{os.urandom(8).hex()}.git"
         local, self._pusher, self._fetcher = self._runners()
@@ -258,6 +264,9 @@ class Mirror:
     def close(self) -> None:
         self.objects.close()
         self._claim.close()
+        if self._temporary:
+            _empty(self._slot)
+            shutil.rmtree(self._slot.parent, ignore_errors=True)
 
     def _runners(self) -> tuple[Git, Git, Git]:
         """Only the last knows that files can be fetched later. Any other would do so unasked."""
@@ -354,9 +363,8 @@ def _filter(*, shallow: bool) -> str:
     return _NOTHING_MORE if shallow else _SMALL_FILES
 
 
-def _claim_slot(place: str) -> tuple[Path, sqlite3.Connection]:
+def _claim_slot(cache: Path, place: str) -> tuple[Path, sqlite3.Connection]:
     """Takes the first free copy."""
-    cache = Path(cache_folder("git")).absolute()
     name = hashlib.sha256(os.fsencode(place)).hexdigest()[:24]
     slots = (cache / f"{name}-{number}" for number in itertools.count())
     return next((slot, claim) for slot in slots if (claim := _lock(slot)))
