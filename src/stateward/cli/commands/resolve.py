@@ -104,11 +104,8 @@ def _settle(settling: "Settling", action: str, step: str, asked: dict[str, Any])
 
 
 def _choose_fork(engine: Engine, name: str) -> None:
-    from stateward.memory.database import discard
-
     engine.log.require_writable("Choosing a history")
     if not (choose := engine.log.backend.guarantees.choose_fork):
         raise InvalidInputError("This store cannot fork: it lets only one writer win.")
     choose(name)
-    discard(engine.index_path())  # It may have followed the other side.
     say(f"The history now goes on from {name!r}.")
