@@ -30,6 +30,7 @@ _ENGINE_EVENTS = (
     "accepted",
     "applied",
     "blocked",
+    "collected",
     "proposals_refused",
     "resolved",
     "transaction",
