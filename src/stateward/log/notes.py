@@ -52,6 +52,8 @@ def describe(record: Record[Any]) -> str:
             return f"{step!r} is {answer} by {by!r}" if answer else f"Ask approval of {step!r}"
         case kinds.Snapshot(through):
             return f"Compact through position {through}"
+        case kinds.Governed(required):
+            return "Facts are under a policy" if required else "The policy was removed"
         case kinds.Event(name):
             return f"Event {name!r}"
     return {

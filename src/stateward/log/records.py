@@ -158,6 +158,12 @@ class Source(Stored, frozen=True):
     reason: str = ""
 
 
+class Governed(Stored, frozen=True):
+    """Whether a client needs a policy in order to use the store's facts."""
+
+    required: bool
+
+
 # Runs.
 
 
@@ -342,6 +348,7 @@ KINDS: dict[str, type[Stored]] = {
     "piece": Piece,
     "withdrawal": Withdrawal,
     "source": Source,
+    "policy": Governed,
     "run": RunState,
     "attempt": Attempt,
     "tool_output": Result,

@@ -33,6 +33,9 @@ class Freshness:
         """The most by which the index can lag behind the store."""
         return self._clock.monotonic() - self._asked_at
 
+    def failing(self) -> bool:
+        return self._failures > 0
+
     def catch_up(self, deadline: float | None = None) -> None:
         """With no deadline, `timeout` bounds only the store's first answer.
 

@@ -19,10 +19,11 @@ from stateward.errors import (
     StateIntegrityError,
     StateRefusedError,
     StateSourceInvalidError,
+    StateUnavailableError,
     StatewardError,
 )
 from stateward.log.log import Log
-from stateward.log.records import Event, Fact, Pin, Record
+from stateward.log.records import Event, Fact, Governed, Pin, Record
 from stateward.log.stream import Stream
 from stateward.memory import policy as policies
 from stateward.memory.freshness import Freshness
@@ -47,6 +48,7 @@ class Gate:
         self.validators: dict[str, Validator] = dict(BUILT_IN)
         self._written_policy = policy
         self._policy: Policy | None = None
+        self._may_declare = True
         self._said_no: set[tuple[str, str]] = set()
 
     @property
@@ -64,7 +66,40 @@ class Gate:
         """For a process that outlives an edit of its config file."""
         self._written_policy, self._policy = policy, None
 
+    def require_policy(self) -> None:
+        """A client that has lost its config, as by changing folder, must not pass every rule."""
+        if not self.policy.rules:
+            with self.main.lock:
+                if self.index.governed():
+                    raise StateAccessDeniedError(
+                        "This store's facts are under a policy, and this client has none. Run it "
+                        "in the repository that has .github/stateward.yml, or name that file in "
+                        "STATEWARD_CONFIG. If the policy is meant to go, its owner can run "
+                        "`stateward policy remove`."
+                    )
+
+    def declaration(self) -> list[Governed]:
+        """What tells the store that it has a policy, unless it knows or this job is read-only."""
+        if not self.policy.rules or self.log.read_only:
+            return []
+        with self.main.lock:
+            return [] if self.index.governed() else [Governed(True)]
+
+    def declare_policy(self) -> None:
+        """For a use that commits no batch. A client that cannot write leaves it to one that can."""
+
+        def records() -> list[Record[Any]]:
+            return [Record(payload) for payload in self.declaration()]
+
+        if self._may_declare and not self.freshness.failing() and records():
+            limit = self.deadline()
+            try:
+                self.freshness.until(limit, lambda: self.main.append(records, limit))
+            except StatewardError as error:
+                self._may_declare = isinstance(error, StateUnavailableError)
+
     def rule_for(self, key: str, version: Version | None) -> Rule:
+        self.require_policy()
         return self.policy.rule_for(key, version.fact.tags if version and version.fact else ())
 
     def deadline(self) -> float:
@@ -175,7 +210,8 @@ class Gate:
         self.confirm(pin[0], standing.checks, None, answers, edits)
 
     def count(self, key: str, rule: Rule, context: AgentContext) -> None:
-        """Counts one use of a key against its rate."""
+        """Counts one use of a key against its rate. The first use declares the policy."""
+        self.declare_policy()
         if not (rate := rule.rate):
             return
         now, burst = self.log.clock.now(), False

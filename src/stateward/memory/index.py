@@ -18,7 +18,7 @@ from stateward.log.records import Actor, Fact, Pin, Record, RunState, Source, de
 from stateward.memory.database import Database
 from stateward.memory.pieces import Pieces, used_by
 
-SCHEMA_VERSION = 3
+SCHEMA_VERSION = 4
 """Part of the file's name. Raise it with any change to the tables."""
 
 _SCHEMA = """
@@ -45,6 +45,7 @@ CREATE TABLE IF NOT EXISTS outbox (run TEXT, salt, record);
 CREATE INDEX IF NOT EXISTS by_run ON outbox (run);
 CREATE TABLE IF NOT EXISTS trail (run TEXT, position, time, actor, record);
 CREATE INDEX IF NOT EXISTS of_run ON trail (run);
+CREATE TABLE IF NOT EXISTS policy (salt, required);
 CREATE TABLE IF NOT EXISTS applied (session TEXT PRIMARY KEY, number);
 CREATE TABLE IF NOT EXISTS hits (key TEXT, time);
 CREATE INDEX IF NOT EXISTS by_key ON hits (key, time);
@@ -110,7 +111,7 @@ class Index(Base):
     # Folding.
 
     def reset(self) -> None:
-        for table in (*_FOLDED, "pieces", "trail"):
+        for table in (*_FOLDED, "policy", "pieces", "trail"):
             self._rows(f"DELETE FROM {table}")
         self.shadowed.clear()
         self.db.scrub_due = self.db.scrub_due or bool(self.cursor().position)
@@ -185,6 +186,9 @@ class Index(Base):
                     "INSERT INTO outbox VALUES (?, ?, ?)",
                     (record.run, record.salt, record.encode()),
                 )
+            case kinds.Governed() if record.header.position:
+                self._rows("DELETE FROM policy")
+                self._rows("INSERT INTO policy VALUES (?, ?)", (record.salt, payload.required))
             case kinds.Applied():
                 for session in payload.sessions.items():
                     self._rows("REPLACE INTO applied VALUES (?, ?)", session)
@@ -271,7 +275,7 @@ class Index(Base):
         )
         salts = {
             salt
-            for table in ("sources", "runs", "outbox")
+            for table in ("sources", "policy", "runs", "outbox")
             for (salt,) in self._rows(f"SELECT salt FROM {table}")
         }
         needed, known, needed_pieces = self._needed(heads)
@@ -321,6 +325,9 @@ class Index(Base):
     def falls(self) -> int:
         """Changes whenever something that stood may have stopped standing."""
         return int(self._rows("SELECT falls FROM cursor")[0][0])
+
+    def governed(self) -> bool:
+        return bool(self._rows("SELECT 1 FROM policy WHERE required"))
 
     def size(self) -> int:
         query = "SELECT (SELECT count(*) FROM heads) + (SELECT count(*) FROM runs)"

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from stateward._util.clock import seconds
 from stateward.errors import StateAccessDeniedError, StateConflictError, StateNotFoundError
-from stateward.log.records import Fact, Pin, Withdrawal
+from stateward.log.records import Fact, Governed, Pin, Withdrawal
 from stateward.memory.gate import Gate
 from stateward.memory.lineage import Standing
 from stateward.memory.policy import Rule
@@ -32,7 +32,7 @@ class Batch:
         self.writes: list[Write] = []
         self.outcomes: list[Change] = []
         """For each write, what the key holds after it. An outranked write changes nothing."""
-        self.changes: list[Change] = []
+        self.changes: list[Change | Governed] = [*gate.declaration()]
         self.latest: dict[str, int] = {}
         """For each key that it changes, the number of the last write that did."""
         for change, context in writes:
@@ -40,6 +40,7 @@ class Batch:
 
     def add(self, change: Change, context: AgentContext) -> Change:
         key, policy = change.key, self._gate.policy
+        self._gate.require_policy()
         generation, current = self._current(key)
         if isinstance(change, Fact):
             rule = policy.rule_for(key, change.tags)

@@ -169,6 +169,7 @@ class Application:
             with main.lock:
                 records: Sequence[Record[Any]] = decide()
             if records and not self._dry_run:
+                self._gate.declare_policy()
                 commit = main.append(decide)
                 records = commit.records if commit else ()
         except _REFUSALS as error:

@@ -3,9 +3,10 @@ import msgspec
 
 from stateward._util.wording import count
 from stateward.cli.options import as_json, tag_option, with_caller, with_engine
-from stateward.cli.output import show, show_json
+from stateward.cli.output import say, show, show_json
 from stateward.engine import Engine
-from stateward.errors import StateAccessDeniedError
+from stateward.errors import InvalidInputError, StateAccessDeniedError
+from stateward.log.records import Governed, Record
 from stateward.memory import policy
 from stateward.memory.types import AgentContext
 from stateward.values import to_json
@@ -13,7 +14,7 @@ from stateward.values import to_json
 
 @click.group()
 def command() -> None:
-    """Check the rules that govern facts.
+    """Check the rules that govern facts, or remove them from a store.
 
     \b
     Example:
@@ -59,6 +60,28 @@ def _verdict(rule: policy.Rule, verb: str, key: str, context: AgentContext) -> s
     except StateAccessDeniedError as error:
         return f"denied. {error}"
     return "allowed"
+
+
+@command.command()
+@with_engine
+def remove(engine: "Engine") -> None:
+    """Let clients that have no policy use the store's facts again.
+
+    Take the rules out of the config first. The removal is audited.
+
+    \b
+    Example:
+      stateward policy remove
+    """
+    engine.log.require_writable("Removing the policy")
+    if policy.parse(engine.config.policy).rules:
+        raise InvalidInputError(
+            "The config still has rules, and their next use would put the store under them again. "
+            "Take them out first."
+        )
+    main = engine.main
+    removed = main.append(lambda: [Record(Governed(False))] if main.fold.governed() else [])
+    say("Removed the policy." if removed else "This store has no policy.")
 
 
 @command.command()

@@ -136,6 +136,7 @@ def list_(
       stateward state list order: --all
     """
     found = list(Survey(engine.gate, context).findings(prefix, source=source, held=held))
+    engine.gate.require_policy()
     wanted = ("held",) if held else ("released", "held", "unconfirmed")
     shown = [finding for finding in found if everything or finding.status in wanted]
     if len(shown) < len(found) and not held:
