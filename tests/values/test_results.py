@@ -318,3 +318,33 @@ def test_a_result_whose_class_is_gone_pauses_the_replay():
             raise run.pause("later")
         with pytest.raises(stateward.RunPausedError, match="Old = New"), state.run("r") as run:
             run.step("s", lambda: Total(1), returns=Total)
+
+
+def test_a_scripts_classes_are_the_same_however_it_is_started():
+    Path("job.py").write_text("""
+import dataclasses, stateward
+class Shape: ...
+@dataclasses.dataclass
+class Square(Shape):
+    side: int
+class TooSmallError(Exception): ...
+def measure():
+    raise TooSmallError(Square(1))
+def main(run):
+    assert run.step("draw", lambda: Square(1), returns=Shape) == Square(1)
+    try:
+        run.step("measure", measure)
+    except TooSmallError as error:
+        assert error.args == (Square(1),)
+        run.step("after", lambda: None)
+if __name__ == "__main__":
+    with stateward.open("sqlite:///state.db") as state, state.run("r") as run:
+        main(run)
+        raise run.pause("later")
+""")
+    assert (
+        b"later"
+        in subprocess.run([sys.executable, "job.py"], capture_output=True, check=False).stderr
+    )
+    again = ["-m", "stateward", "run", "job.py", "--run", "r", "--store", "sqlite:///state.db"]
+    subprocess.run([sys.executable, *again], check=True)

@@ -14,12 +14,14 @@ from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from functools import cached_property, lru_cache
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, cast
 
 from stateward.errors import InvalidInputError
 from stateward.values import declared, objects
 from stateward.values.standard import UnstorableError
 
+# A script is the same whether Python or `stateward run` starts it.
+_SCRIPT = ("__stateward_script__", "__main__")
 _MESSAGES = (
     "anthropic.types.",
     "langchain_core.documents.",
@@ -29,7 +31,7 @@ _MESSAGES = (
     "pydantic_ai.usage.",
 )
 # What the machinery of classes for data adds, and what only shows, compares or first makes one.
-_HARMLESS = re.compile(
+_HARMLESS = (
     "__(init|repr|str|eq|ne|lt|le|gt|ge|hash|setattr|delattr|[gs]etstate|getnewargs|replace|dict"
     "|weakref|signature|annotate_func|post_init|attrs_.+|pydantic_.+)__|_replace|_asdict"
 )
@@ -120,7 +122,7 @@ class Classes:
         # With no function to look at, a local class is searched for among all classes.
         everywhere = self.is_open and not self._function
         yield from named(name, [object] if everywhere else roots)
-        # A script's classes are in `__main__` when Python runs it, and not when it is imported.
+        # A declared class may have moved to another module.
         moved = {cls for cls in roots if cls.__qualname__ == name.partition(":")[2]}
         if len(moved) == 1 and not in_module(name):
             yield from moved
@@ -142,7 +144,8 @@ class Classes:
 
 def name_of(cls: type) -> str:
     origin = _generic(cls)
-    return f"{origin.__module__}:{origin.__qualname__}{cls.__name__.removeprefix(origin.__name__)}"
+    module = "__main__" if origin.__module__ in _SCRIPT else origin.__module__
+    return f"{module}:{origin.__qualname__}{cls.__name__.removeprefix(origin.__name__)}"
 
 
 def parametrised(cls: type, name: str) -> type:
@@ -157,10 +160,17 @@ def parametrised(cls: type, name: str) -> type:
 def in_module(name: str) -> type | None:
     """Goes through namespaces only, since a module's `__getattr__` can import."""
     module, _, qualname = name.partition(":")
-    found: Any = sys.modules.get(module)
-    for part in qualname.split("."):
-        found = vars(found).get(part) if issubclass(type(found), (type, type(sys))) else None
-    return found if issubclass(type(found), type) else None
+    for spelling in _spellings(module):
+        found: Any = sys.modules.get(spelling)
+        for part in qualname.split("."):
+            found = vars(found).get(part) if issubclass(type(found), (type, type(sys))) else None
+        if issubclass(type(found), type):  # `isinstance` would wake a lazy proxy.
+            return cast(type, found)
+    return None
+
+
+def _spellings(module: str) -> tuple[str, ...]:
+    return _SCRIPT if module in _SCRIPT else (module,)
 
 
 def named(name: str, bases: Iterable[type]) -> list[type]:
@@ -173,7 +183,7 @@ def named(name: str, bases: Iterable[type]) -> list[type]:
             if id(cls) not in seen:
                 seen.add(id(cls))
                 waiting.append(cls)
-                if cls.__qualname__ == qualname and cls.__module__ == module:
+                if cls.__qualname__ == qualname and cls.__module__ in _spellings(module):
                     found.append(cls)
     return found[::-1]
 
@@ -186,7 +196,7 @@ def is_inert(cls: type) -> bool:
     return not any(
         hasattr(type(member), "__get__")
         and not isinstance(member, classmethod | staticmethod | MemberDescriptorType)
-        and not (_HARMLESS.fullmatch(name) or name in vars(base).get("_fields", ()))
+        and not (re.fullmatch(_HARMLESS, name) or name in vars(base).get("_fields", ()))
         and not getattr(member, "__module__", "").startswith("pydantic.")
         for base in cls.__mro__
         if not _is_base(base)

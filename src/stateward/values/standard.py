@@ -10,12 +10,10 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
-from fractions import Fraction
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from uuid import UUID
-from zoneinfo import ZoneInfo
 
 MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 """What putting a value together raises when its body is wrong."""
@@ -34,7 +32,8 @@ class UnstorableError(Exception):
 
 
 class Kind(NamedTuple):
-    type: type
+    type: type | str
+    """A class, or the name of one that takes too long to import for every command."""
     split: Callable[[Any], Any]
     join: Callable[[Any], Any]
 
@@ -80,10 +79,22 @@ def _split_timezone(zone: timezone) -> Any:
     return offset if _is_unnamed(zone) else [offset, zone.tzname(None)]
 
 
-def _split_zone(zone: ZoneInfo) -> str:
+def _split_zone(zone: Any) -> Any:
     if not zone.key:
         raise UnstorableError("its time zone has no name. Convert it with astimezone(UTC).")
     return zone.key
+
+
+def _join_zone(key: str) -> Any:
+    from zoneinfo import ZoneInfo
+
+    return ZoneInfo(key)
+
+
+def _join_fraction(body: list[int]) -> Any:
+    from fractions import Fraction
+
+    return Fraction(body[0], body[1])
 
 
 def _members(value: set[Any]) -> list[Any]:
@@ -99,7 +110,7 @@ KINDS: dict[str, Kind] = {
     "float": Kind(float, repr, float),
     "complex": Kind(complex, repr, complex),
     "decimal": Kind(Decimal, str, Decimal),
-    "fraction": Kind(Fraction, lambda f: [*f.as_integer_ratio()], lambda b: Fraction(b[0], b[1])),
+    "fraction": Kind("fractions.Fraction", lambda f: [*f.as_integer_ratio()], _join_fraction),
     "bytearray": Kind(bytearray, bytes, lambda body: bytearray(memoryview(body))),
     "dict": Kind(dict, lambda d: [list(item) for item in d.items()], dict),
     "tuple": Kind(tuple, list, tuple),
@@ -129,7 +140,7 @@ KINDS: dict[str, Kind] = {
     "timezone": Kind(
         timezone, _split_timezone, lambda b: timezone(*b) if type(b) is list else timezone(b)
     ),
-    "zone": Kind(ZoneInfo, _split_zone, ZoneInfo),
+    "zone": Kind("zoneinfo.ZoneInfo", _split_zone, _join_zone),
 } | {
     cls.__name__.lower(): Kind(cls, str, cls)
     for cls in (
@@ -147,7 +158,7 @@ _NAMES = {kind.type: name for name, kind in KINDS.items()}
 def split(value: Any) -> tuple[str, Any] | None:
     """The value's kind and body, if its type is exactly one of the table's."""
     cls = type(value)
-    if name := _NAMES.get(cls):
+    if name := _NAMES.get(cls) or _NAMES.get(f"{cls.__module__}.{cls.__name__}"):
         return name, KINDS[name].split(value)
     if _is_pydantics(value):
         return "timezone", value.utcoffset(None)
