@@ -179,7 +179,7 @@ def test_a_large_commit_is_sharded_and_its_shards_are_freed(limit, size):
         assert state.memory.get_state("big").value == value
         state.erase("big")
         assert state.verify().commits
-    assert sql("SELECT sum(length(data)) FROM commits")[0][0] < 4000
+    assert sql("SELECT sum(length(data)) FROM commits")[0][0] < 5000
 
 
 def test_a_missing_shard_is_damage():

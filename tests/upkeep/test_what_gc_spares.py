@@ -22,7 +22,7 @@ def at(monkeypatch):
     @contextmanager
     def at(seconds, machine="laptop"):
         monkeypatch.setattr(platform, "node", lambda: machine)
-        monkeypatch.setenv("GITHUB_ACTOR", machine)
+        monkeypatch.setenv("GITHUB_RUN_ID", str(seconds))  # A new job is no new clock.
         with stateward.open("sqlite:///state.db", clock=FakeClock(START + seconds)) as state:
             yield state
 

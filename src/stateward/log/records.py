@@ -6,6 +6,8 @@ that are still in force.
 """
 
 import os
+import platform
+from hashlib import sha256
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
@@ -41,6 +43,8 @@ class Actor(Stored, frozen=True):
     attempt: str = ""
     job: str = ""
     user: str = ""
+    machine: str = ""
+    """The same for writers that share a clock."""
 
     @classmethod
     def from_environment(cls) -> "Actor":
@@ -49,7 +53,10 @@ class Actor(Stored, frozen=True):
         if not user and hasattr(os, "getuid"):
             user = f"uid {os.getuid()}"
         values = [*(os.environ.get(f"GITHUB_{name}", "") for name in names), user]
-        return cls(*(value.encode(errors="replace").decode() for value in values))
+        # Hosted runners share host names, though each job has a machine to itself.
+        is_hosted = os.environ.get("RUNNER_ENVIRONMENT") == "github-hosted"
+        machine = sha256(ascii([platform.node(), is_hosted and values]).encode()).hexdigest()[:8]
+        return cls(*(value.encode(errors="replace").decode() for value in (*values, machine)))
 
     def __str__(self) -> str:
         job = "/".join(filter(None, (self.repository, self.workflow, self.job)))

@@ -38,7 +38,7 @@ class _Past:
     """What `gc` needs from the history of `main`."""
 
     def __init__(self, engine: Engine) -> None:
-        self._actor, self._now = engine.log.actor, engine.log.clock.now()
+        self._machine, self._now = engine.log.actor.machine, engine.log.clock.now()
         self._stamps: list[Stamp] = []
         self.sources: dict[str, int] = {}
         self.runs: dict[str, int] = {}
@@ -70,7 +70,8 @@ class _Past:
                     is_work |= status not in retention.ENDED
                 case Event(name, data) if name == _RECEIPT:
                     self.receipts |= msgspec.json.decode(data, type=dict[str, str])
-        self._stamps.append(Stamp(header.time, header.actor == self._actor, is_work))
+        is_ours = header.actor.machine in ("", self._machine)  # Format 1 names no machine.
+        self._stamps.append(Stamp(header.time, is_ours, is_work))
 
 
 def gc(engine: Engine, older_than: float, progress: Progress | None = None) -> Collected:
