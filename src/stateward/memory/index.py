@@ -197,12 +197,12 @@ class Index(Base):
                 self.block(block["key"], block["until"])
 
     def propose(self, record: Record[Any]) -> None:
-        """A proposal never undoes a source's fall, or puts off the expiry that the store has."""
+        """A proposal never makes a source valid again, or puts off its stored expiry."""
         if isinstance(source := record.payload, Source):
             known = self.source(source.id)
             stored = self._stored_sources.setdefault(source.id, known)
-            fallen = known is not None and known.status != "active"
-            if (known and known.status == "revoked") or (fallen and source.status == "active"):
+            invalid = known is not None and known.status != "active"
+            if (known and known.status == "revoked") or (invalid and source.status == "active"):
                 return
             ends = (stored and stored.expires_at) or math.inf
             if source.status == "active" and (source.expires_at or 0) > ends:

@@ -1,19 +1,15 @@
-from typing import TYPE_CHECKING
-
 import click
 
 from stateward.cli.options import with_engine
 from stateward.cli.output import say
+from stateward.engine import Engine
 from stateward.memory import local
-
-if TYPE_CHECKING:
-    from stateward.engine import Engine
 
 
 @click.command()
 @click.argument("store_id", metavar="[ID]", required=False)
 @with_engine
-def command(engine: "Engine", store_id: str | None) -> None:
+def command(engine: Engine, store_id: str | None) -> None:
     """Go on with a store that was deleted, replaced or rewound.
 
     This machine forgets what it saw there before. The store itself is not changed. Effects that
