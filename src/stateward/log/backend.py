@@ -7,8 +7,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import TypeVar
 
-from stateward._util.clock import Clock
-from stateward._util.clock import jitter as jitter
+from stateward._util.clock import Clock, jitter
 from stateward.errors import (
     StateConflictError,
     StateConsistencyError,

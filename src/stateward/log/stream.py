@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from stateward._observe import telemetry
+from stateward._util.clock import jitter
 from stateward.errors import (
     StateConflictError,
     StateIntegrityError,
@@ -18,7 +19,7 @@ from stateward.errors import (
     StatewardError,
 )
 from stateward.log import archive
-from stateward.log.backend import CompactedError, damaged, jitter
+from stateward.log.backend import CompactedError, damaged
 from stateward.log.codec import META, Codec
 from stateward.log.commit import Commit
 from stateward.log.fold import Cursor, Fold, FoldLostError
