@@ -173,9 +173,12 @@ class Stream(Generic[F]):
                 self.fold.advance(cursor)
 
     def _apply(self, commits: Iterable[Commit]) -> None:
-        with self.lock, suppress(FoldLostError):
-            with self.fold.atomically():
-                cursor = self._fold(commits)
+        with self.lock:
+            try:
+                with self.fold.atomically():
+                    cursor = self._fold(commits)
+            except FoldLostError:
+                return
             self._witness.note(self.name, cursor)
 
     def _fold(self, commits: Iterable[Commit]) -> Cursor:

@@ -61,7 +61,8 @@ class Writer:
         self._unsure: set[str] = set()
         self._requests: list[_Request] = []
         self._committing = False
-        self._changed = threading.Condition(threading.Lock())
+        self._queue_lock = threading.Lock()
+        self._changed = threading.Condition(self._queue_lock)
 
     def record(self, record: Record[Any], *, critical: bool = False) -> None:
         """A `critical` record outlives this machine when this returns. Others may only later."""
@@ -93,7 +94,7 @@ class Writer:
         """Durable when it returns, as is all that was recorded before."""
         self._lease.hold()
         request, batch = _Request(decide), None
-        with self._changed:
+        with self._queue_lock:
             self._requests.append(request)
             try:
                 while self._committing and not request.done:
@@ -107,10 +108,11 @@ class Writer:
             try:
                 self._serve(batch)
             finally:
-                with self._changed:
-                    self._requests[:0] = [r for r in batch if not r.done and r is not request]
+                with self._queue_lock:
                     self._committing = False
-                    self._changed.notify_all()
+                    if self._requests or len(batch) > 1:
+                        self._requests[:0] = [r for r in batch if not r.done and r is not request]
+                        self._changed.notify_all()
         if request.error:
             raise request.error
 
@@ -121,10 +123,11 @@ class Writer:
             nonlocal refused
             self._lease.require_in_stream()
             fold, refused = self._fold, True
-            asked = [record for request in batch for record in request.decide()]
+            asked = [r for request in batch for r in request.decide() if not fold.committed(r)]
             refused = False
-            waiting = [record for record in self._pending if not fold.has_taken(record)]
-            return waiting + [record for record in asked if not fold.committed(record)]
+            if self._pending:
+                asked[:0] = [record for record in self._pending if not fold.has_taken(record)]
+            return asked
 
         error: StatewardError | None = None
         began = perf_counter()

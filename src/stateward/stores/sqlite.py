@@ -28,7 +28,10 @@ COMMIT;
 """
 _FLOOR = "coalesce((SELECT floor FROM floors WHERE stream = :stream), 0)"
 _HEAD = f"coalesce((SELECT max(position) FROM commits WHERE stream = :stream), {_FLOOR})"
-_SAVE = f"INSERT INTO commits SELECT :stream, :expected + 1, :data WHERE :expected = {_HEAD}"
+# At another head the position is NULL, and the row is ignored. `INSERT ... SELECT` would say that
+# more plainly, but fills a temporary table first.
+_NEXT = f"CASE WHEN :expected = {_HEAD} THEN :expected + 1 END"
+_SAVE = f"INSERT OR IGNORE INTO commits VALUES (:stream, {_NEXT}, :data)"
 _BOUNDS = f"SELECT {_FLOOR}, {_HEAD}"
 _WRITE_WAIT = 30.0
 # In WAL mode a reader is blocked only by recovery or an exclusive lock. It gives up soon, so that
@@ -136,9 +139,11 @@ class SqliteStore:
     def _require_in_place(self) -> None:
         """SQLite goes on using an open file that was deleted, and nobody else sees its writes."""
         for name, inode in self._files.items():
-            with suppress(FileNotFoundError, NotADirectoryError):
+            try:
                 if os.stat(name).st_ino == inode:
                     continue
+            except (FileNotFoundError, NotADirectoryError):
+                pass
             raise StateIntegrityError(
                 f"The SQLite store's file {name} was deleted, moved or replaced while it was open, "
                 "so nothing more can be saved. Put it back, then run the command again."
