@@ -130,7 +130,10 @@ class GovernedStateClient:
 
         commit = gate.main.append(decide)
         assert commit
-        return governed(commit.records[0].payload, commit.header.time)
+        fact = commit.records[0].payload
+        if scope := scope_of(gate):
+            scope.seen.generations[key] = fact.generation
+        return governed(fact, commit.header.time)
 
     # Reading.
 

@@ -49,6 +49,8 @@ class Read:
             if scope and scope.batch and self._key in scope.batch.latest:
                 return self._own_write(scope, scope.batch)
             version, rule = self._look_up()
+            if scope:
+                scope.seen.note(self._key, version.generation if version else 0)
             return self.decide(version, rule, current=True)
 
     def release_past(self, version: Version | None) -> GovernedState | None:

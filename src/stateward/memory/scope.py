@@ -7,6 +7,7 @@ from typing import Protocol
 from stateward.errors import StatewardError
 from stateward.log.records import Pin
 from stateward.memory.gate import Gate
+from stateward.memory.seen import Seen
 from stateward.memory.writes import Batch, Change, Write
 
 
@@ -24,6 +25,9 @@ class Scope(Protocol):
     @property
     def edits(self) -> dict[str, set[str]]:
         """The versions that the run itself gave to live sources."""
+
+    @property
+    def seen(self) -> Seen: ...
 
     def released(self, pin: Pin, sources: Sequence[str]) -> None:
         """`sources` are the live sources that the fact depends on."""

@@ -17,6 +17,7 @@ from stateward.memory.lineage import Standing
 from stateward.memory.policy import Rule
 from stateward.memory.reads import expiry, governed, hand_over
 from stateward.memory.scope import scope_of
+from stateward.memory.seen import Seen
 from stateward.memory.types import AgentContext, Explanation, Finding, GovernedState, Status
 from stateward.values import loads
 
@@ -48,20 +49,31 @@ class Survey:
 
     def states(self, prefix: str, source: str | None, limit: int | None) -> list[GovernedState]:
         states: list[GovernedState] = []
+        seen = self._seen()
         for version in self._current(prefix, "", source, False):
             if len(states) == limit:
                 break
+            seen.note(version.key, version.generation)
             finding = self.find(version, taking=True)
             if finding.status == "unconfirmed":  # Leaving it out would report an outage as absence.
                 raise StateConsistencyError(finding.reason)
             if version.fact and finding.status == "released":
                 states.append(governed(version.fact, version.time))
+        else:
+            if source is None:
+                seen.prefixes.add(prefix)
         self._hand_over()
         return states
 
+    def _seen(self) -> Seen:
+        return scope.seen if (scope := scope_of(self._gate)) else Seen()
+
     def history(self, key: str) -> list[Finding]:
         """Oldest first. A version has its value only if the gate would release it today."""
-        return self._with_values(self._past(key))
+        past = self._past(key)
+        is_present = past and past[-1].fate not in ("deleted", "erased")
+        self._seen().note(key, past[-1].generation if is_present else 0)
+        return self._with_values(past)
 
     def compare(self, key: str, old: int | None, new: int | None) -> Comparison:
         """By default, the last two generations. No other is read or released."""

@@ -52,10 +52,13 @@ def decide(
                 numbers[pin] = _NEVER_WRITTEN
                 continue
             context = AgentContext(caller.agent, caller.session or record.run)
+            meant = ChainMap(numbers, landed(item.entry.session))
             if change.key in choices.overwrite:
                 change = replace(change, expected=None)
+            elif change.expected and (moved := meant.get((change.key, change.expected))):
+                # It builds on the job's own proposal, which may have got another generation.
+                change = replace(change, expected=batch.pin((change.key, moved))[1])
             if isinstance(change, Fact):
-                meant = ChainMap(numbers, landed(item.entry.session))
                 change = _fact(change, rules, context, meant)
             written = len(batch.changes)
             try:

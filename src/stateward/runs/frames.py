@@ -4,7 +4,8 @@ A frame hears from memory what was released and written inside it.
 """
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ from stateward.errors import InvalidInputError, StatewardError
 from stateward.log.records import Event, Fact, Pin
 from stateward.memory.gate import Gate
 from stateward.memory.scope import current
+from stateward.memory.seen import Seen
+from stateward.memory.types import AgentContext
 from stateward.memory.writes import Batch, Change, Write
 from stateward.runs.attempt import Attempt
 from stateward.runs.rules import Level, Replay
@@ -95,12 +98,17 @@ class Frame:
         self.tool = False
         self.over = False
         self.failed = False
+        self.outdated = False
+        """A key that it read has changed, and a write was refused for that."""
         self.run: Run | None = None
         """Set on the run's body."""
         self.outside: tuple[Frame, str] | None = None
         """Where the code that opened the run was, if that was in another run."""
         self.calls = None if call else replay.body
         """The calls made here. Most steps make none."""
+        self._staged: list[Write] = []
+        self._guarded: dict[str, tuple[Frame, int | None]] = {}
+        """For each key whose write requires a generation, the step that read it, and which."""
         self._replay = replay
         self._write_as_step = write_as_step
 
@@ -119,6 +127,10 @@ class Frame:
 
     def body(self) -> "Frame":
         return self.parent.body() if self.parent else self
+
+    @cached_property
+    def seen(self) -> Seen:
+        return Seen()
 
     def released(self, pin: Pin, sources: Sequence[str]) -> None:
         if not self.step and pin not in self.pins:  # No result will say that the run had it.
@@ -152,13 +164,63 @@ class Frame:
             return self._write_as_step(writes)
         with self.gate.main.lock:
             batch = self.batch = self.batch or Batch(self.gate)
-            before = batch.writes[:] if len(writes) > 1 else None
+            before = len(self._staged)
             try:
-                return [batch.add(*write) for write in self.derived(writes)]
+                return [self._stage(batch, *write) for write in self.derived(writes)]
             except StatewardError:
-                if before is not None:
-                    self.batch = Batch(self.gate, before)
+                if len(self._staged) > before:
+                    kept, self._staged, self._guarded = self._staged[:before], [], {}
+                    batch = self.batch = Batch(self.gate)
+                    for write in kept:
+                        self._stage(batch, *write)
                 raise
+
+    def _stage(self, batch: Batch, change: Change, context: AgentContext) -> Change:
+        """The first write to a key that was read requires that generation, when it is committed.
+
+        It is not checked now, since the step's code could catch the error and go on without it.
+        """
+        is_first = change.key not in batch.latest
+        outcome = batch.add(change, context)
+        self._staged.append((change, context))
+        if (
+            is_first
+            and change.expected is None
+            and (reader := next(self._readers(change.key), None))
+        ):
+            required = reader.seen.of(change.key)
+            self._guarded[change.key] = reader, required
+            batch.writes[-1] = replace(change, expected=required), context
+        return outcome
+
+    def _readers(self, key: str) -> Iterator["Frame"]:
+        """This step and those round it that have read the key, from the inside out."""
+        frame: Frame | None = self
+        while frame and frame.call:
+            if frame.seen.of(key) is not None:
+                yield frame
+            # An effect cannot run again, so no guard reaches into one or out of it.
+            if frame.call.effect or ((frame := frame.parent) and frame.call and frame.call.effect):
+                return
+
+    def note_conflict(self) -> None:
+        """Marks each step that has read a key which another writer has changed since."""
+        for key, (reader, required) in self._guarded.items():
+            with self.gate.main.lock:
+                now = self.gate.index.current(key)
+            if required != (now.generation if now else 0):
+                # If the reader has moved on, the writer was another step inside it.
+                (reader if reader.seen.of(key) == required else self).outdated = True
+
+    def note_committed(self, wrote: Sequence[Pin]) -> None:
+        """The steps round this one must not take its writes for another writer's."""
+        writes = self.batch.writes if self.batch else []
+        before = {change.key: change.expected for change, _ in reversed(writes)}
+        made = zip(writes, wrote, strict=False)
+        for key, generation in {k: g * isinstance(c, Fact) for (c, _), (k, g) in made}.items():
+            for reader in self._readers(key):
+                if reader.seen.of(key) == before[key]:
+                    reader.seen.generations[key] = generation
 
     def derived(self, writes: Sequence[Write]) -> list[Write]:
         parents = list(self.reliance.given) if self.reliance.taints_all else []

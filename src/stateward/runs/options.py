@@ -13,6 +13,7 @@ from stateward.errors import InvalidInputError
 from stateward.log.screening import refuse_secrets
 from stateward.runs.calls import Call, is_async, takes_timeout
 from stateward.runs.effects import Effect
+from stateward.runs.reruns import step_until_saved
 from stateward.runs.retry import Retry
 from stateward.runs.steps import Steps
 from stateward.values import check_name
@@ -54,7 +55,7 @@ def planned_step(
         if retry.backoff is None:
             retry = Retry(retry.times, retry.on, options.backoff, retry.max_wait)
     call = _prepare(steps, name, function, args, named, options)
-    return call, partial(steps.step, call, retry, options.critical)
+    return call, partial(step_until_saved, steps, call, retry, options.critical)
 
 
 def effect(

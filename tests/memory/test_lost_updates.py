@@ -1,0 +1,203 @@
+"""A step that reads a key and writes it loses no other writer's update."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+from support.cli import cli, cli_json
+from support.clock import FakeClock
+
+import stateward
+from stateward import StateConflictError, StateSourceInvalidError
+
+
+@pytest.fixture
+def state():
+    with stateward.open(clock=FakeClock()) as state:
+        yield state
+
+
+@pytest.fixture
+def rival():
+    """Another writer, which adds its name to the list the first few times that it is called."""
+    with stateward.open() as other:
+
+        def write(times=1):
+            write.calls += 1
+            if write.calls <= times:
+                other.memory.put("seen", [*get(other.memory), "rival"], source="s")
+
+        write.calls = 0
+        yield write
+
+
+def get(memory):
+    return found.value if (found := memory.get_state("seen")) else []
+
+
+READS = {
+    "get": get,
+    "list": lambda memory: [item for fact in memory.list_states("se") for item in fact.value],
+    "history": lambda memory: [item for old in memory.history("seen")[-1:] for item in old.value],
+}
+
+
+@pytest.mark.parametrize("before", [[], ["first"]], ids=["missing", "present"])
+@pytest.mark.parametrize("read", READS)
+def test_the_step_runs_again_on_what_the_other_wrote(state, rival, read, before):
+    def note():
+        seen = READS[read](state.memory)
+        rival()
+        state.memory.put("seen", [*seen, "mine"], source="s")
+        state.memory.put("seen", [*get(state.memory), "again"], source="s")
+        return seen
+
+    if before:
+        state.memory.put("seen", before, source="s")
+    for _ in ("first attempt", "replay"):
+        with state.run("r") as run:
+            assert run.step("note", note) == [*before, "rival"]
+    assert get(state.memory) == [*before, "rival", "mine", "again"]
+    assert rival.calls == 2
+
+
+def test_a_deletion_takes_nothing_that_the_step_has_not_seen(state, rival):
+    def drain():
+        seen = get(state.memory)
+        rival()
+        state.memory.delete("seen")
+        return seen
+
+    state.memory.put("seen", ["first"], source="s")
+    with state.run("r") as run:
+        assert run.step("drain", drain) == ["first", "rival"]
+
+
+def test_a_key_that_is_only_read_or_only_written_makes_no_step_run_again(state, rival):
+    def copy():
+        seen = get(state.memory)
+        rival(2)
+        state.memory.put("copy", seen, source="s")
+
+    def overwrite():
+        rival(2)
+        state.memory.put("seen", [], source="s")
+
+    with state.run("r") as run:
+        run.step("copy", copy)
+        run.step("overwrite", overwrite)
+    assert (rival.calls, get(state.memory)) == (2, [])
+
+
+def test_a_withheld_fact_can_be_worked_out_afresh(state):
+    def refresh():
+        with suppress(StateSourceInvalidError):
+            get(state.memory)
+        assert not state.memory.list_states()
+        state.memory.put("seen", ["new"], source="s")
+
+    state.memory.put("seen", ["old"], source="bad")
+    state.memory.revoke_source("bad")
+    with state.run("r") as run:
+        run.step("refresh", refresh)
+    assert get(state.memory) == ["new"]
+
+
+def test_steps_side_by_side_lose_no_count():
+    async def add(number):
+        found = state.memory.get_state("count")
+        await asyncio.sleep(0)
+        state.memory.put("count", (found.value if found else 0) + 1, source="s")
+        return number
+
+    async def main():
+        async with state.run("r") as run:
+            return await asyncio.gather(*(run.step("add", add, number) for number in range(12)))
+
+    with stateward.open() as state:
+        assert asyncio.run(main()) == asyncio.run(main()) == list(range(12))
+        assert state.memory.get_state("count").value == 12
+
+
+@pytest.mark.parametrize("rivals", [0, 1])
+def test_a_read_guards_the_writes_of_the_steps_inside(state, rival, rivals):
+    def write(value):
+        state.memory.put("seen", value, source="s")
+
+    def outer():
+        seen = get(state.memory)
+        rival(rivals)
+        run.step("inner", write, [*seen, "inner"])
+        write([*seen, "inner", "outer"])
+
+    with state.run("r") as run:
+        run.step("outer", outer)
+    assert get(state.memory) == ["rival"] * rivals + ["inner", "outer"]
+    assert rival.calls == 1 + rivals
+
+
+def test_steps_inside_a_reader_are_no_rivals_to_each_other():
+    async def write(number):
+        state.memory.put("seen", [number], source="s")
+        await asyncio.sleep(0)
+
+    async def outer(run):
+        get(state.memory)
+        await asyncio.gather(*(run.step("write", write, number) for number in range(3)))
+
+    async def main():
+        async with state.run("r") as run:
+            await run.step("outer", outer, run)
+
+    with stateward.open() as state:
+        asyncio.run(main())
+        assert sorted(old.value for old in state.memory.history("seen")) == [[0], [1], [2]]
+
+
+def test_a_step_that_always_loses_gives_up(state, rival):
+    def note():
+        seen = get(state.memory)
+        rival(1000)
+        state.memory.put("seen", [*seen, "mine"], source="s")
+
+    with pytest.raises(StateConflictError), state.run("r") as run:
+        run.step("note", note)
+    assert get(state.memory) == ["rival"] * 51
+
+
+def test_an_effect_is_not_run_again(state, rival):
+    def pay(idempotency_key):
+        seen = get(state.memory)
+        rival()
+        state.memory.put("seen", [*seen, "mine"], source="s")
+
+    with pytest.raises(StateConflictError), state.run("r") as run:
+        run.effect("pay", pay)
+    with state.run("r") as run:
+        run.effect("pay", pay)
+    assert (rival.calls, get(state.memory)) == (1, ["rival"])
+
+
+def propose(name, reset=False):
+    with stateward.open(proposals=name) as state, state.run(name) as run:
+        if reset:
+            state.memory.put("seen", [], source="s")
+        run.step(
+            "note", lambda: state.memory.put("seen", [*get(state.memory), name], source="s").key
+        )
+
+
+def test_apply_refuses_the_second_of_two_jobs_that_read_the_same():
+    propose("a")
+    propose("b")
+    cli("apply", "a")
+    assert "'seen' was expected to not exist" in cli("apply", "b", status=4).output
+    assert cli_json("state", "load", "seen")["value"] == ["a"]
+
+
+def test_apply_takes_a_write_that_builds_on_the_jobs_own():
+    propose("a")
+    propose("b", reset=True)
+    cli("apply", "a")
+    cli("apply", "b")
+    assert cli_json("state", "load", "seen")["value"] == ["b"]
