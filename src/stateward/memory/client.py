@@ -366,11 +366,11 @@ def default_caller() -> AgentContext:
 
 
 def source_change(gate: Gate, source: Source) -> list[Record[Any]]:
-    """A source that has fallen never stands again. It can still be revoked, for the record."""
+    """A source that is no longer valid stays so. It can still be revoked, for the record."""
     known = gate.index.source(source.id)
     if source.status == "active":
         if known and (known.status != "active" or (known.expires_at or 0) <= gate.log.clock.now()):
-            raise StateSourceInvalidError(f"The source {source.id!r} has fallen, for ever.")
+            raise StateSourceInvalidError(f"The source {source.id!r} is no longer valid, for good.")
     elif (
         known
         and known.status != "active"
