@@ -4,10 +4,13 @@ from pathlib import Path
 
 import pytest
 from support.cli import cli
+from support.inside import engine_of
 from support.settings import KEY
 
 import stateward
 from stateward import InvalidInputError, RunPausedError
+from stateward.sync import Commit, Plan, Target
+from stateward.sync.ledger import Ledger
 
 URL = "sqlite:///state.db"
 FIRST, SECOND = "made-up-first-41d7", 'made-up-"second"-9c0e'
@@ -171,3 +174,24 @@ def test_a_proposal_that_holds_a_secret_is_refused():
     with pytest.raises(InvalidInputError, match="API_TOKEN"):
         attempt(lambda run: run.propose("n", "notify", {"text": FIRST}), proposals="p")
     assert FIRST not in on_disk()
+
+
+@pytest.mark.parametrize(
+    ("value", "held"),
+    [
+        ({"login": Login(f"Bearer {FIRST}")}, "the secret API_TOKEN"),
+        (FIRST, "the secret API_TOKEN"),
+        (FIRST.encode(), "the secret API_TOKEN"),
+        (f"token:\n{FETCHED}", "what looks like a credential"),
+    ],
+)
+def test_a_fact_that_holds_a_secret_is_refused(value, held):
+    with stateward.open() as state, pytest.raises(InvalidInputError, match=f"'k' holds {held}"):
+        state.memory.put("k", value, source="s")
+    assert FIRST not in on_disk()
+
+
+def test_a_plan_that_holds_a_secret_is_refused():
+    plan = Plan({"a": Target("octo/a", commit=Commit("Configure", {".env": FIRST}))})
+    with stateward.open() as state, pytest.raises(InvalidInputError, match="plan holds the secret"):
+        Ledger.create(engine_of(state), "t", plan, "octo/hub")

@@ -16,6 +16,8 @@ from stateward.memory.lineage import Standing
 from stateward.memory.policy import Rule
 from stateward.memory.types import AgentContext
 from stateward.values import as_json, loads
+from stateward.values.packing import refuse_secrets
+from stateward.values.references import Secrets
 
 Change = Fact | Withdrawal
 Write = tuple[Change, AgentContext]
@@ -101,6 +103,8 @@ class Batch:
     ) -> Fact:
         key = change.key
         self.require_standing(change)
+        advice = "Others read a fact, so leave the secret out."
+        refuse_secrets(change.value, f"The value of {key!r}", advice, Secrets())
         if rule.schema is not None:
             rule.check_value(key, as_json(loads(change.value)))
         rivals = self._rivals(change, covering, current)

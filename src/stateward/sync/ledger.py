@@ -46,7 +46,7 @@ from stateward.sync.plan import Plan, check_name
 from stateward.sync.progress import Stored, typed
 from stateward.sync.saga import LegStatus, Saga, Send, Status
 from stateward.values import dumps, loads
-from stateward.values.packing import dump_for_others
+from stateward.values.packing import refuse_secrets
 
 PREFIX, SERIES = "sync:", "sync:plans"
 
@@ -125,8 +125,11 @@ class Ledger:
     @classmethod
     def create(cls, engine: Engine, id: str, plan: Plan, orchestrator: str) -> "Ledger":
         beginning = _Beginning(plan, os.urandom(4).hex(), orchestrator)
-        dump_for_others(
-            plan, "The plan", "Its targets would get it: leave it out.", secrets_of(engine.log)
+        refuse_secrets(
+            dumps(plan),
+            "The plan",
+            "Its targets would get it: leave it out.",
+            secrets_of(engine.log),
         )
         with _run(engine, id, finish=False) as run:
             run.attempt.lease.mark(lambda state: replace(state, series=SERIES))

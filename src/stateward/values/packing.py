@@ -195,15 +195,18 @@ def dumps(value: Any, secrets: Secrets | None = None) -> Raw:
     return encode(Packer(secrets=secrets).pack(value))
 
 
-def dump_for_others(value: Any, what: str, advice: str, secrets: Secrets | None = None) -> Raw:
-    """Refuses a secret, since whoever reads the value could not fill in a reference."""
-    packer, secrets = Packer(), secrets or Secrets()
-    packed = packer.pack(value)
+def refuse_secrets(raw: Raw, what: str, advice: str, secrets: Secrets) -> None:
+    """For a value that others read, who could not fill in a reference."""
+    # Escapes and tags can hide a secret, and JSON's punctuation can fake one. Most data has none.
+    text = bytes(raw).decode()
+    if "\\" not in text and '"$' not in text and not secrets.may_be_in(text):
+        return
+    packer = Packer()
+    packer.pack(read_tree(raw))
     if secrets.may_be_in(text := packer.text()) and (parts := secrets.hide(text)):
         named = next((part[0] for part in parts if type(part) is list and part[0]), "")
         held = f"the secret {named}" if named else "what looks like a credential"
         raise InvalidInputError(f"{what} holds {held}. {advice}")
-    return encode(packed)
 
 
 def pack(value: Any) -> Any:
