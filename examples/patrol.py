@@ -54,7 +54,8 @@ def main(run):
                 tally["unchanged"] += 1
                 return known.value
         notes = repository.notes(pin["commit"], path, blob)
-        with suppress(stateward.StateSourceInvalidError):  # Someone revoked it: keep no fact.
+        # Keep no fact if someone revoked the source, or a note holds a credential.
+        with suppress(stateward.StateSourceInvalidError, stateward.InvalidInputError):
             run.memory.put(key, notes, source=source)
         tally["read"] += 1
         return notes
