@@ -25,7 +25,7 @@ def one_by_one(order, work):
     return [future.result() for future in futures.values()]
 
 
-def test_threads_get_their_own_results_in_whatever_order_they_come(state):
+def test_threads_get_their_own_results_in_whatever_order_they_come(state, impatient):
     def work(item):
         with run.scope(item):
             own = run.step("closure", lambda: item)

@@ -129,7 +129,7 @@ def entry_for(record: Record[Any]) -> Entry | None:
     match payload := record.payload:
         case kinds.Applied() | kinds.Piece() | kinds.Attachment() | kinds.Call(path=""):
             return None
-        case kinds.Event("progress" | "script"):
+        case kinds.Event("progress" | "script" | "turn"):
             return None
         case kinds.Failure(doubt=True):
             return None  # Its intent tells of it.

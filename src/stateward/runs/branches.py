@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from stateward._util import forks
 from stateward.memory.scope import current
-from stateward.runs.rules import Branch, tick
+from stateward.runs.claims import Branch, tick
 
 if TYPE_CHECKING:
     import asyncio

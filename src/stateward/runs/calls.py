@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from stateward._util.threads import within
 from stateward.errors import InvalidInputError, StepTimeoutError
 from stateward.runs.branches import OWN_THREADS, current_branch
-from stateward.runs.rules import Claim, Level
+from stateward.runs.claims import Claim
+from stateward.runs.rules import Level
 from stateward.values import fingerprint
 
 if TYPE_CHECKING:

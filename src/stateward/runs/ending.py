@@ -35,7 +35,8 @@ def end(
     if attempt.lease.epoch or attempt.lease.postponed:
         if error is None and not finish:
             return attempt.writer.flush()
-        error = _close(steps, runs, error or _doubt(steps), by_hand=error is own_pause)
+        error = error or _doubt(steps)
+        error = _close(steps, runs, error, by_hand=error is own_pause)
     if error and error is not raised:
         raise error
 

@@ -29,6 +29,8 @@ class Failures:
     def __init__(self, steps: Steps) -> None:
         self._steps, self._attempt, self._fold = steps, steps.attempt, steps.attempt.fold
         self._recent: deque[tuple[BaseException, str]] = deque(maxlen=100)
+        self._in_doubt: dict[str, tuple[Call, BaseException]] = {}
+        """Steps that raised while an effect inside was in doubt, and so are entered again."""
 
     def note(self, call: Call, error: BaseException) -> bool:
         """Is told of every error that a call raises. Returns whether to give it out in its turn."""
@@ -36,11 +38,21 @@ class Failures:
         if isinstance(error, RunPausedError):
             replay.stop(error, level)
         self._recent.append((error, call.step))
+        self._in_doubt.pop(call.step, None)
         cancelled = is_cancellation(error)
         counts = cancelled or is_outcome(error) or type(error).__name__ == "CancelledError"
         swallowed = call.inside and call.inside.calls and call.inside.calls.stopped
-        if not counts or swallowed or (not call.replayed and self._in_doubt(call)):
+        # A cancellation that comes of a pause will not come again.
+        if not counts or swallowed or (cancelled and replay.stopped):
             level.failed(call, error, recorded=False)
+            return False
+        if self._is_open(call):
+            # Cut off while an earlier try was looked into. The code may now go another way.
+            if cancelled and call.step in self._fold.intents and call.started is None:
+                self._attempt.writer.owe(self.record_of(call, error, doubt=True))
+            self._in_doubt[call.step] = call, error
+            releasable = cancelled or call.replayed or not call.effect
+            level.failed(call, error, recorded=False, releasable=releasable)
             return False
         if call.step in self._fold.results:
             if cancelled and not (call.replayed or replay.finished):
@@ -57,7 +69,10 @@ class Failures:
             self._tell(call, self.record_of(call, error), error)
         return not cancelled
 
-    def _in_doubt(self, call: Call) -> bool:
+    def _is_open(self, call: Call) -> bool:
+        """Whether the next equal call is this one again: it is in doubt, or was at this point."""
+        if call.replayed:
+            return False
         return bool(self._steps.replay.recorded.doubts_in(call.inner)) and not call.has_outcome
 
     def _tell(self, call: Call, record: Record[Failure] | None, error: BaseException) -> None:
@@ -106,13 +121,17 @@ class Failures:
     async def replay(self, call: Call) -> None:
         """Raises the recorded failure. Returns if the call is to be made after all."""
         failure, replay = self._fold.failures[call.step].payload, self._steps.replay
-        if failure.doubt or (call.again and call.step in self._fold.results):
+        # An effect that was cancelled, and proved not done, would only be cut off again.
+        waits = failure.cancelled and call.step not in self._fold.intents
+        if (failure.doubt and not waits) or (call.again and call.step in self._fold.results):
             return
         if failure.erased and not failure.effect:
             raise changes.unusable(self._steps, call.step, failure)
         if replay.replays_failure(call.step):
             await self.raise_again(call)
-        if not replay.finished:
+        if replay.share == "any":  # The run's code was never told, so nothing came of it.
+            self._attempt.writer.owe(self._attempt.make(Forget(TRIED_AGAIN, failures=(call.step,))))
+        elif not replay.finished:
             self.release(call.level, [call.step])
 
     async def raise_again(self, call: Call) -> None:
@@ -147,6 +166,9 @@ class Failures:
             self.release(level, level.release(error))
 
     def release(self, level: Level, failed: Sequence[str], *, effects_too: bool = False) -> None:
+        for step in failed:
+            if unfinished := self._in_doubt.pop(step, None):
+                self.release_inside(*unfinished)
         if failed:
             later = [*failed, *level.after(failed)]
             loose = dict.fromkeys(s for s in later if effects_too or not self._fold.is_effect(s))

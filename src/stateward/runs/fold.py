@@ -10,6 +10,9 @@ from stateward.log.records import Record
 NOT_DONE = "the effect said that it was not done"
 """Format 1 stored a declined effect as a `Forget` with this reason."""
 
+ANSWERED_NOT_DONE = "not done"
+"""The reason of a `Forget` by which a person says so."""
+
 UNKNOWN = "?"
 """Stands for a digest of arguments that the log no longer has."""
 
@@ -38,6 +41,10 @@ class RunFold(Fold):
         """Whether `apply` has added to the run."""
         self.loose: set[str] = set()
         """Calls that a replay need not come to. They are still replayed if it does."""
+        self.turns: dict[str, Record[kinds.Event]] = {}
+        """The place in the order, for a call whose outcome has none, or has an outdated one."""
+        self.begun: dict[str, int] = {}
+        """Where in the order each effect was first begun, since it was last declined."""
         self.beginnings: list[float] = []
         """When each attempt began."""
         self.traces: list[Record[kinds.Forget]] = []
@@ -84,6 +91,7 @@ class RunFold(Fold):
                 self._begin_anew(step)
                 self.failures[step] = record
                 if payload.effect and not payload.doubt:
+                    self.begun.pop(step, None)
                     self.intents.pop(step, None)
             case kinds.Checkpoint():
                 self.checkpoints[payload.number] = record
@@ -91,6 +99,7 @@ class RunFold(Fold):
             case kinds.Intent():
                 self._begin_anew(step)
                 self.intents[step] = record
+                self.begun.setdefault(step, self.order[record.salt])
             case kinds.Call():
                 self.calls[step] = record
             case kinds.Patch():
@@ -109,6 +118,9 @@ class RunFold(Fold):
                 self.progress[step] = record
             case kinds.Event("commit" | "script" | "accepted"):
                 self.notes[payload.name, step] = record
+            case kinds.Event("turn", data) if bytes(data).isdigit() and len(data) < 19:
+                self.loose.discard(step)
+                self.turns[step] = record
             case kinds.Forget():
                 self._forget(record)
             case _:
@@ -141,7 +153,9 @@ class RunFold(Fold):
         intent = self.intents.get(record.step)
         for step in forget.steps:
             for table in (*self.by_call(), self.progress):
-                table.pop(step, None)
+                # An effect that was not done is still asked for.
+                if table is not self.proposals or forget.reason != ANSWERED_NOT_DONE:
+                    table.pop(step, None)
         for step in forget.failures:
             self.failures.pop(step, None)
         self.loose.update(forget.loose)
@@ -183,6 +197,7 @@ class RunFold(Fold):
         tables: list[dict[Any, Record[Any]]] = [
             *self.by_call(),
             self.progress,
+            self.turns,
             self.patches,
             self.notes,
             self.checkpoints,

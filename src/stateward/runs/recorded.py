@@ -127,9 +127,16 @@ class Recorded:
             return self.fold.order[record.salt]
         return max(map(self.place, self.inside.get(step, ())), default=-1)
 
+    def chosen_at(self, step: str) -> int:
+        """Where in the log the code last decided on an effect in this call."""
+        begun = (self.fold.begun.get(e, self.place(e)) for e in self.effects_in(step))
+        return max(begun, default=self.place(step))
+
     def turn(self, step: str) -> int:
         outcome = self.fold.failures.get(step) or self.fold.results.get(step)
-        return outcome.payload.turn if outcome else 0
+        later = self.fold.turns.get(step)
+        turn = int(bytes(later.payload.data)) if later else 0
+        return max(turn, outcome.payload.turn) if outcome else turn
 
     def was_awaited(self, step: str) -> bool:
         fold = self.fold
@@ -158,6 +165,10 @@ class Recorded:
 def number_of(step: str) -> int:
     digits = step.rpartition("#")[2]
     return int(digits) if digits.isdecimal() and len(digits) <= 18 else 0
+
+
+def name_of(step: str) -> str:
+    return step.rpartition("#")[0].rpartition("/")[2]
 
 
 def enclosing(path: str) -> list[str]:

@@ -25,11 +25,9 @@ one try of a step. What is inside a step that has an outcome is never reached, a
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from itertools import count
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from itertools import takewhile
 from typing import Literal
-
-from msgspec import Struct
 
 from stateward.errors import (
     EncryptionKeyError,
@@ -39,8 +37,9 @@ from stateward.errors import (
     StateUnavailableError,
 )
 from stateward.log.records import FailedCall
+from stateward.runs.claims import Branch, Claim, Failed, is_retry, sources, tick
 from stateward.runs.fold import RunFold
-from stateward.runs.recorded import Recorded, number_of
+from stateward.runs.recorded import Recorded, name_of, number_of
 
 Kind = tuple[str, str]
 """What equal calls share: their path (the steps and scopes round them, and name) and digest."""
@@ -51,9 +50,6 @@ command of a script; or any, as it decides from the run's record by itself."""
 
 EFFECTS, RETURNED = "\0effects", "\0returned"
 """What can be waited for, beside a path or a turn. No name holds a NUL."""
-
-tick = count(1).__next__
-"""A clock that only says which of two things in this process came first."""
 
 _NOT_OUTCOMES = (
     EncryptionKeyError,
@@ -68,53 +64,6 @@ def is_outcome(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_outcome, error.exceptions))
     return isinstance(error, Exception) and not isinstance(error, _NOT_OUTCOMES)
-
-
-class Branch(Struct, eq=False):
-    """A thread, a task, or one piece of work in a pool."""
-
-    born: int
-    parent: "Branch | None" = None
-    is_task: bool = False
-    done: bool = False
-
-    def began(self, other: "Branch") -> bool:
-        # Nothing says which task made a task, so any older one may have.
-        if self.is_task and other.is_task and self.born < other.born:
-            return True
-        return bool(other.parent and (other.parent is self or self.began(other.parent)))
-
-
-class Claim(Struct, eq=False):
-    """One call, and its place in the run."""
-
-    path: str
-    digest: str
-    branch: Branch | None
-    """None if equal calls may stand in for each other."""
-    vague: bool = False
-    """The digest does not say all that the call works on, as with a lambda or an opaque object."""
-    holds: tuple[object, ...] = ()
-    """The objects that the digest leaves out. Another try holds the very same ones."""
-    made: int = 0
-    step: str = ""
-    occurrence: int = 0
-    inner: str = ""
-    """The step under whose id the calls inside go: an earlier try's, if it made any."""
-    maybe_retry: bool = False
-    """It shares `inner` with a failed call, but may as well be a loop's next item."""
-    new: bool = False
-    again: bool = False
-    """It is an earlier call of this attempt, which ended with no outcome."""
-    ordered: bool = True
-    seen: int = 0
-
-
-class Failed(Struct):
-    claim: Claim
-    error: BaseException | None
-    recorded: bool
-    at: int
 
 
 class AmbiguousError(Exception):
@@ -241,6 +190,8 @@ class Level:
                     self._share(call, earlier)
             if earlier:
                 del self._tries[kind]
+                if earlier is self._last_failure:  # Released, it would do this try's work again.
+                    self._last_failure = None
             if self._maybe_retry and (call.vague or not call.digest) and recorded.exists(call.step):
                 raise AmbiguousError("inner", call.step)
             self.numbers[call.path] = max(number_of(call.step), self.numbers.get(call.path, 0))
@@ -261,19 +212,19 @@ class Level:
     def _take_back(self, call: Claim, earlier: Failed) -> None:
         """The earlier call ended with no outcome, so this one is that call again."""
         was = earlier.claim
-        sure = _is_retry(call, earlier)
+        sure = is_retry(call, earlier)
         if not sure and (earlier.error or self._recorded.doubts_in(was.inner)):
             raise AmbiguousError("retry", was.inner)
         call.step, call.occurrence, call.inner = was.step, was.occurrence, was.inner
         if not self._recorded.identities.get(was.step):
             self._recorded.add(was.step, (call.path, call.digest, was.occurrence), self.within)
-        call.again, call.maybe_retry = True, was.maybe_retry or not sure
+        call.again, call.maybe_retry = was.again + 1, was.maybe_retry or not sure
 
     def _share(self, call: Claim, earlier: Failed) -> None:
         """Another try of a step must not do again what the failed one did inside it."""
         recorded, inner = self._recorded, earlier.claim.inner
         if inner in recorded.inside and call.step not in recorded.inside:
-            sure = _is_retry(call, earlier)
+            sure = is_retry(call, earlier)
             if sure or any(recorded.effects_in(inner)):
                 call.inner, call.maybe_retry = inner, not sure
 
@@ -301,14 +252,14 @@ class Level:
             call.seen = self._ended
 
     def take_turn(self, call: Claim) -> int:
-        """A new outcome's place in the order. 0 if it ran alone, and so can have had no race."""
+        """A new outcome's place in the order. 0 if it can have had no race."""
         with self._lock:
             raced = self._overlapping > 1 or call.seen != self._ended
             if call.ordered and (raced or self.queue):
                 self.queue[call.step] = None
                 self.queue.move_to_end(call.step)
                 self._wake_first()
-            return self._recorded.next_turn() if call.ordered and raced else 0
+            return self._recorded.next_turn() if call.ordered and (raced or call.is_aside()) else 0
 
     def ahead_of(self, call: Claim) -> str:
         """The call whose outcome must come back before this one's can, if there is one."""
@@ -316,12 +267,15 @@ class Level:
             first = next(iter(self.queue)) if call.step in self.queue else ""
             return "" if first == call.step else first
 
-    def give_up_order(self) -> None:
-        """The code no longer makes the call whose turn it is."""
+    def give_up_order(self, first: str) -> None:
+        """The code no longer makes the calls ahead of those that wait, nor any of their names."""
         with self._lock:
-            waiting, self.queue = self.queue, OrderedDict()
-            for step in waiting:
+            here = {call.step for call in self.running} - {first}
+            gone = set(map(name_of, takewhile(lambda step: step not in here, self.queue)))
+            for step in [s for s in self.queue if s not in here and name_of(s) in gone]:
+                del self.queue[step]
                 self._wake(("turn", step))
+            self._wake_first()
 
     def end(self, call: Claim) -> None:
         with self._lock:
@@ -337,20 +291,28 @@ class Level:
 
     # Rules 1 and 4.
 
-    def failed(self, call: Claim, error: BaseException, *, recorded: bool) -> None:
+    def failed(
+        self, call: Claim, error: BaseException, *, recorded: bool, releasable: bool = False
+    ) -> None:
+        """A call with no outcome is `releasable` if it leaves failures on record all the same."""
         with self._lock:
             failure = self._tries[call.path, call.digest] = Failed(call, error, recorded, tick())
-            if recorded:
+            self._last_failure = failure if recorded else None
+            if recorded or releasable:
                 self._failures.append(failure)
-                self._last_failure = failure
 
     def follow(self, effect: Claim) -> None:
         """The code may have chosen this effect because of an earlier failure in its branch."""
+        place, chosen_at = self._recorded.place, self._recorded.chosen_at
 
         def led_to_it(failure: Failed) -> bool:
             one, other = failure.claim.branch, effect.branch
-            related = not (one and other) or one is other or other.began(one)
-            return failure.at < effect.made and bool(related or (other and other.born > failure.at))
+            if failure.at > effect.made:
+                return False
+            if not (one and other) or one is other or other.began(one):
+                return True
+            # A branch may begin later in a replay than it first did, so the log must agree.
+            return other.born > failure.at and chosen_at(effect.inner) > place(failure.claim.step)
 
         with self._lock:
             self._failures = [failure for failure in self._failures if not led_to_it(failure)]
@@ -361,19 +323,20 @@ class Level:
         If that came from no call, `otherwise` says which: "all", or "last" for those after which
         the code made no more calls.
         """
-        fold = self._recorded.fold
         with self._lock:
-            open_ = [f for f in self._failures if f.claim.step in fold.failures]
+            open_ = list(filter(self._stands, self._failures))
             known = {id(f.error): f for f in (*self._tries.values(), *self._failures)}
-            if culprits := list(_sources(error, known, set())):
+            if culprits := list(sources(error, known, set())):
                 kinds = {(f.claim.path, f.claim.digest) for f in culprits}
                 since = min(f.at for f in culprits)
                 chosen = [
                     f
                     for f in open_
                     if (f.claim.path, f.claim.digest) in kinds  # With its earlier tries.
-                    or (f.at > since and fold.failures[f.claim.step].payload.cancelled)
+                    or (f.at > since and not isinstance(f.error, Exception))  # Cancelled by it.
                 ]
+            elif self.effects:
+                chosen = []  # It stopped short of effects, and any failure may have led to those.
             else:
                 last_call = max((made for _, made in self._latest.values()), default=0)
                 chosen = [f for f in open_ if otherwise == "all" or f.at > last_call]
@@ -425,11 +388,13 @@ class Level:
 
         The last one goes even if an effect has followed it, or the code would loop for ever.
         """
-        if not (last := self._last_failure):
-            return []
-        recent = [f.claim.step for f in self._failures if _kind(f) in self.touched]
+        recent = [f for f in self._failures if _kind(f) in self.touched]
         self._failures = [f for f in self._failures if _kind(f) not in self.touched]
-        return [s for s in recent or [last.claim.step] if s in self._recorded.fold.failures]
+        last = [self._last_failure] if self._last_failure else []
+        return [f.claim.step for f in recent or last if self._stands(f)]
+
+    def _stands(self, failure: Failed) -> bool:
+        return not failure.recorded or failure.claim.step in self._recorded.fold.failures
 
     def go_to(
         self, counts: Mapping[Kind, int], numbers: Mapping[str, int], tries: Iterable[FailedCall]
@@ -476,25 +441,3 @@ class Level:
 
 def _kind(failure: Failed) -> Kind:
     return failure.claim.path, failure.claim.digest
-
-
-def _is_retry(call: Claim, earlier: Failed) -> bool:
-    """True only when that is certain."""
-    if earlier.error is None:  # It was before the checkpoint, and its objects are gone.
-        return not call.vague
-    return list(map(id, call.holds)) == list(map(id, earlier.claim.holds))
-
-
-def _sources(
-    error: BaseException | None, known: Mapping[int, Failed], seen: set[int]
-) -> Iterator[Failed]:
-    """The failures that an error is, or holds, or was raised while handling."""
-    if error is None or id(error) in seen:
-        return
-    seen.add(id(error))
-    if id(error) in known:
-        yield known[id(error)]
-        return
-    parts = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    for part in (*parts, error.__cause__ or error.__context__):
-        yield from _sources(part, known, seen)

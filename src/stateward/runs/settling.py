@@ -15,12 +15,11 @@ from stateward.runs import holders
 from stateward.runs.advice import try_of
 from stateward.runs.attempt import Attempt
 from stateward.runs.effects import keeping_key
+from stateward.runs.fold import ANSWERED_NOT_DONE
 from stateward.runs.recorded import Recorded
 from stateward.runs.results import secrets_of
 from stateward.runs.rewind import find_step
 from stateward.values import check_name, dumps
-
-NOT_DONE = "not done"
 
 
 class Settling:
@@ -126,8 +125,9 @@ class Settling:
         decline = fold.declined().get(target)
         if asks_for_another_try and decline and not decline.payload.settled_by:
             return self._anew(target)
+        was = "done" if target in fold.results else "not done"
         raise StateConflictError(
-            f"{target!r} is not in doubt: it was {'done' if target in fold.results else NOT_DONE}. "
+            f"{target!r} is not in doubt: it was {was}. "
             "Nothing was changed. If that is a mistake, say what happened with --correct."
         )
 
@@ -157,7 +157,7 @@ class Settling:
 
     def _not_done(self, intent: Record[Intent]) -> list[Record[Any]]:
         attempt, step = self._attempt, intent.step
-        forget = Forget(NOT_DONE, (step,), by=self._by, loose=(step,))
+        forget = Forget(ANSWERED_NOT_DONE, (step,), by=self._by, loose=(step,))
         records: list[Record[Any]] = [attempt.make(forget, step), keeping_key(attempt, intent)]
         # If the code was given an error and went another way, a replay must be given it too.
         if seen := self._fold.failures.get(step):
@@ -173,7 +173,7 @@ class Settling:
         recorded, attempt = Recorded(self._fold), self._attempt
         place = recorded.place(step)
         later = tuple(s for s in recorded.identities if recorded.place(s) >= place)
-        forget = attempt.make(Forget(NOT_DONE, (step,), by=self._by, loose=later), step)
+        forget = attempt.make(Forget(ANSWERED_NOT_DONE, (step,), by=self._by, loose=later), step)
         known = self._fold.calls.get(step)
         if not known:
             return [forget]

@@ -14,7 +14,7 @@ from stateward.errors import (
     StateSourceInvalidError,
 )
 from stateward.log import records as kinds
-from stateward.log.records import Fact, Pin, Result
+from stateward.log.records import Event, Fact, Pin, Result
 from stateward.memory.scope import current
 from stateward.memory.writes import Change, Write
 from stateward.runs import changes
@@ -28,7 +28,7 @@ from stateward.runs.results import decode_result, encode_result, secrets_of
 from stateward.runs.retry import Retry
 from stateward.runs.rules import AmbiguousError, Replay
 from stateward.runs.waiting import Waiting
-from stateward.values import NULL, fingerprint
+from stateward.values import NULL, dumps, fingerprint
 from stateward.values.reading import MisfitError
 
 if TYPE_CHECKING:
@@ -144,14 +144,30 @@ class Steps:
             try:
                 value = await work()
             except BaseException as error:
-                if self.failures.note(call, unwrapped(error)) and call.step in level.queue:
+                if self.failures.note(call, unwrapped(error)) and self._has_turn(call):
                     await self._in_turn(call)
                 raise
-            if call.step in level.queue:
+            if self._has_turn(call):
                 await self._in_turn(call)
             return value
         finally:
             level.end(call)
+
+    def _has_turn(self, call: Call) -> bool:
+        """Gives one to a proposal, an approval, or an outcome whose order was let go."""
+        level, replay, fold = call.level, self.replay, self.attempt.fold
+        if call.step in level.queue or call.started is not None or not call.is_aside():
+            return call.step in level.queue
+        unplaced = call.step in fold.loose or not replay.recorded.turn(call.step)
+        if unplaced and replay.share == "all" and not replay.finished:
+            with replay.lock:
+                # An old call must not be put behind those that may have come of it.
+                ended = {other.step for other in level.running if other.step not in fold.failures}
+                is_last = call.new or level.queue.keys() <= ended
+                turn = level.take_turn(call) if is_last else 0
+            if turn:
+                self.attempt.writer.owe(self.attempt.make(Event("turn", dumps(turn)), call.step))
+        return call.step in level.queue
 
     async def _in_turn(self, call: Call) -> None:
         try:

@@ -48,10 +48,10 @@ class Waiting:
             )
 
         ahead = partial(level.ahead_of, call)
-        if not await self._until(call, level, ("turn", call.step), ahead, first_is_at_work):
-            if self._has_company(call):
-                level.give_up_order()
-            return
+        while not await self._until(call, level, ("turn", call.step), ahead, first_is_at_work):
+            if not self._has_company(call):
+                return
+            level.give_up_order(ahead())
         # The code that was given the last outcome gets to act on it first.
         if call.awaited and level.last_out:
             import asyncio
