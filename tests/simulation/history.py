@@ -24,7 +24,7 @@ from stateward.memory import database
 from stateward.memory.index import Index
 from stateward.runs import effects, holders, writer, writers
 
-_FAST_DISK = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+FAST_DISK = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 
 class World(Scheduler):
@@ -200,20 +200,14 @@ class World(Scheduler):
     @contextmanager
     def in_charge(self):
         """Takes over the rest of what the engine asks of its machine."""
-        write, in_memory = Journal._write, database._in_memory
+        write = Journal._write
 
-        def mortal_write(journal, data):
+        def mortal_write(journal, *arguments):
             self.current.point()
-            write(journal, data)
+            write(journal, *arguments)
 
         def running(pid):
             return self.processes[pid - 1].alive or not self._one_machine
-
-        def new_index(schema):
-            """Copying an empty index costs a fraction of making its tables."""
-            db = database._connection(":memory:")
-            db.deserialize("main", _empty_index(in_memory, schema))
-            return db
 
         idle = SimpleNamespace(start=lambda: None, cancel=lambda: None)
         with ExitStack() as stack:
@@ -231,14 +225,21 @@ class World(Scheduler):
             yield
 
 
+def new_index(schema):
+    """Copying an empty index costs a fraction of making its tables."""
+    db = database._connection(":memory:")
+    db.deserialize("main", _empty_index(schema))
+    return db
+
+
 @cache
-def _empty_index(in_memory, schema):
+def _empty_index(schema, in_memory=database._in_memory):
     return in_memory(schema).serialize("main")
 
 
 def simulate(seed):
     """Returns the world. Its `failure` is empty if the history was one that the model allows."""
-    with tempfile.TemporaryDirectory(dir=_FAST_DISK) as folder:
+    with tempfile.TemporaryDirectory(dir=FAST_DISK) as folder:
         world = World(seed, Path(folder))
         with world.in_charge():
             world.populate()

@@ -10,11 +10,12 @@ import click
 
 from simulation import kills
 from simulation.history import simulate
+from simulation.programs.trial import try_program
 
 _BATCH = 100
 
 
-def _batch(seeds):
+def _histories(seeds):
     counts, failures = Counter(), []
     for seed in seeds:
         world = simulate(seed)
@@ -22,6 +23,31 @@ def _batch(seeds):
         if world.failure:
             failures.append(f"Seed {seed}: {world.failure}")
     return counts, failures
+
+
+def _programs(seeds):
+    counts, failures = Counter(), []
+    for seed in seeds:
+        trial = try_program(seed)
+        counts += trial.counts + Counter(programs=1)
+        if trial.failure:
+            failures.append(f"Program {seed}: {trial.failure}")
+            # Threads may run in another order when the seed is tried again.
+            failures[-1] += "" if trial.program.awaits else f"\n{trial.story()}"
+    return counts, failures
+
+
+def _in_batches(pool, work, name, seeds):
+    """Returns how many failed."""
+    total, failed = Counter(), 0
+    batches = (seeds[at : at + _BATCH] for at in range(0, len(seeds), _BATCH))
+    for counts, failures in pool.map(work, batches):
+        total, failed = total + counts, failed + len(failures)
+        for failure in failures:
+            click.echo(failure)
+        click.echo(f"{total[name]:,} {name}, {failed} failed", err=True)
+    click.echo(f"{name.title()}: {_listed(total) or 'none'}")
+    return failed
 
 
 def _kills(seeds, wanted):
@@ -39,28 +65,29 @@ def _listed(counts):
 
 @click.command()
 @click.option("--histories", default=100_000, show_default=True)
+@click.option("--programs", default=20_000, show_default=True)
 @click.option("--kills", "wanted", default=1000, show_default=True, help="Of working processes.")
 @click.option("--first", default=0, help="The first seed.")
 @click.option("--jobs", default=os.cpu_count(), help="How many cores to use.")
 @click.option("--replay", type=int, metavar="SEED", help="Print all that happens in one history.")
-def main(histories, wanted, first, jobs, replay):
+@click.option("--program", type=int, metavar="SEED", help="Print one program, and its attempts.")
+def main(histories, programs, wanted, first, jobs, replay, program):
     logging.disable()
+    if program is not None:
+        trial = try_program(program)
+        click.echo(f"{trial.story()}\n{trial.failure or 'The oracle allows this.'}")
+        sys.exit(bool(trial.failure))
     if replay is not None:
         world = simulate(replay)
         click.echo(f"{world.story()}\n{world.failure or 'The model allows this history.'}")
         sys.exit(bool(world.failure))
-    seeds, total, failed = range(first, first + histories), Counter(), 0
     with ProcessPoolExecutor(jobs) as pool:
         shares = [range(first + job, sys.maxsize, jobs) for job in range(jobs)]
         killed = sum(pool.map(_kills, shares, [wanted / jobs] * jobs), Counter())
         click.echo(f"SIGKILL: {_listed(killed) or 'none'}")
-        batches = (seeds[at : at + _BATCH] for at in range(0, histories, _BATCH))
-        for counts, failures in pool.map(_batch, batches):
-            total, failed = total + counts, failed + len(failures)
-            for failure in failures:
-                click.echo(failure)
-            click.echo(f"{total['histories']:,} histories, {failed} failed", err=True)
-    click.echo(f"Simulated: {_listed(total) or 'none'}\nFailed: {failed}")
+        failed = _in_batches(pool, _programs, "programs", range(first, first + programs))
+        failed += _in_batches(pool, _histories, "histories", range(first, first + histories))
+    click.echo(f"Failed: {failed}")
     sys.exit(bool(failed))
 
 

@@ -38,4 +38,4 @@ def test_a_seed_gives_the_same_history_in_every_process():
 
 
 def test_a_run_survives_real_kills():
-    assert " workers" in soak("--histories", "0", "--kills", "20", "--jobs", "1")
+    assert " workers" in soak("--histories=0", "--programs=0", "--kills=20", "--jobs=1")

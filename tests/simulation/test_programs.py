@@ -1,0 +1,101 @@
+"""Generated programs keep the six rules' promises, and break them once any rule is taken out."""
+
+import re
+from collections import Counter
+
+import pytest
+
+from simulation.programs.trial import make_program, try_program
+from stateward.runs import effects, kinds
+from stateward.runs.failures import Failures
+from stateward.runs.recorded import Recorded
+from stateward.runs.rules import Level, Replay
+
+
+def test_the_oracle_allows_every_program():
+    counts = Counter()
+    for seed in range(200):
+        trial = try_program(seed)
+        assert not trial.failure, f"make soak ARGS='--program {seed}'\n{trial.story()}"
+        counts += trial.counts
+    events = {"kills", "failures", "effects", "probes", "applies", "renamings", "failed attempts"}
+    pauses = {f"pauses: {reason}" for reason in ("approval", "changed", "in_doubt", "proposed")}
+    assert events | pauses <= set(counts)
+    assert counts["finished"] > 180
+
+
+def test_a_seed_gives_a_program_of_tasks_the_same_attempts():
+    seeds = _of_tasks(5)
+    stories = [[_without_ids(try_program(seed).story()) for seed in seeds] for _ in range(2)]
+    assert stories[0] == stories[1]
+    assert len(set(stories[0])) == len(seeds)
+
+
+def _without_ids(story):
+    return re.sub(r"--(try|id) .*|stateward apply .*", "", story)
+
+
+def _of_tasks(how_many):
+    """Unlike threads, these run alike every time."""
+    seeds = (seed for seed in range(10 * how_many) if make_program(seed).awaits)
+    return [next(seeds) for _ in range(how_many)]
+
+
+def failures_are_not_replayed(plant):
+    plant(Replay, "replays_failure", lambda *_: False)
+
+
+def calls_are_matched_by_arrival(plant):
+    id_for = Recorded.id_for
+
+    def next_of_that_name(self, identity, within):
+        taken = vars(self).setdefault("arrivals", Counter())
+        taken[identity[0]] += 1
+        step = f"{identity[0]}#{taken[identity[0]]}"
+        return (step, False) if self.identities.get(step) else id_for(self, identity, within)
+
+    plant(Recorded, "id_for", next_of_that_name)
+
+
+def outcomes_come_in_any_order(plant):
+    plant(Level, "ahead_of", lambda *_: "")
+
+
+def no_failure_is_released(plant):
+    plant(Failures, "release", lambda *_, **__: None)
+
+
+def followed_failures_are_released(plant):
+    plant(Level, "follow", lambda *_: None)
+
+
+def new_effects_do_not_wait(plant):
+    async def none(steps, call):
+        return None
+
+    plant(effects, "unreached_effects", none)
+    plant(kinds, "unreached_effects", none)
+
+
+def a_pause_can_be_swallowed(plant):
+    plant(Replay, "stop", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("rule", "bug", "symptom"),
+    [
+        (1, failures_are_not_replayed, "Two paths|Needless pause"),
+        (2, calls_are_matched_by_arrival, "Wrong outcome"),
+        (3, outcomes_come_in_any_order, "Two paths|Needless pause"),
+        (4, no_failure_is_released, "Never tried again"),
+        (4, followed_failures_are_released, "Two paths|Needless pause|Effect repeated"),
+        (5, new_effects_do_not_wait, "Effect repeated"),
+        (6, a_pause_can_be_swallowed, "Two paths|Effect left out"),
+    ],
+)
+def test_the_oracle_catches_the_removal_of(rule, bug, symptom, monkeypatch):
+    with monkeypatch.context() as planted:
+        bug(planted.setattr)
+        seed = next((s for s in _of_tasks(500) if re.match(symptom, try_program(s).failure)), None)
+    assert seed is not None
+    assert not try_program(seed).failure
