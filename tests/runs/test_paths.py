@@ -207,6 +207,23 @@ def test_a_cancellation_that_came_of_a_pause_is_not_waited_for(state):
     assert not state._engine.runs.read("r").fold.failures
 
 
+def test_an_effect_in_doubt_fails_as_often_as_it_did_before_its_fallback(state):
+    world, send = World(), raising(ConnectionError(), ConnectionError())
+
+    def main(run):
+        for _ in range(2):
+            with suppress(ConnectionError):
+                return run.effect("send", send, probe=not_done)
+        return run.effect("call", world.act, "call")
+
+    with pytest.raises(RunPausedError, match="in doubt"), state.run("r") as run:
+        main(run)
+    for _ in range(2):
+        with state.run("r") as run:
+            assert main(run) == "call"
+    assert (world, send.done) == (["call"], 0)
+
+
 def test_going_back_does_not_release_a_decline_whose_retry_was_done(state):
     charge = raising(EffectNotDoneError())
     with state.run("r") as run:

@@ -243,6 +243,8 @@ class Failure(Stored, frozen=True):
     cancelled: bool = False
     doubt: bool = False
     """The error does not say whether the effect was done, and so is not its outcome."""
+    repeats: int = 0
+    """How many equal calls before this one had ended with no outcome, and so were this call."""
 
 
 class Call(Stored, frozen=True):

@@ -72,7 +72,8 @@ class Failures:
     def _is_open(self, call: Call) -> bool:
         """Whether the next equal call is this one again: it is in doubt, or was at this point."""
         if call.replayed:
-            return False
+            failure = self._fold.failures.get(call.step)
+            return bool(failure and failure.payload.repeats > call.again)
         return bool(self._steps.replay.recorded.doubts_in(call.inner)) and not call.has_outcome
 
     def _tell(self, call: Call, record: Record[Failure] | None, error: BaseException) -> None:
@@ -101,6 +102,7 @@ class Failures:
             effect=call.effect,
             cancelled=is_cancellation(error),
             doubt=doubt,
+            repeats=call.again,
             relied=tuple(pin for pin in call.inside.pins if pin[1] > 0) if call.inside else (),
         )
         return self._attempt.make(failure, call.step)
