@@ -27,10 +27,10 @@ def test_from_another_folder_no_fact_is_read_or_changed(monkeypatch, tmp_path):
     cli("gc")
     monkeypatch.chdir("vendor")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
-    others = [("state", verb, "pay:1") for verb in ("explain", "delete", "erase")]
+    others = [("state", verb, "pay:1") for verb in ("history", "explain", "delete", "erase")]
     for command in (LOAD, SAVE, ("state", "list"), *others):
         assert "STATEWARD_CONFIG" in cli(*command, input="1", status=5).stderr
-    assert "9000" not in cli("audit", "--json").stdout + cli("state", "history", "pay:1").stdout
+    assert "9000" not in cli("audit", "--json").stdout
     monkeypatch.setenv("STATEWARD_CONFIG", "../.github/stateward.yml")
     assert "9000" in cli(*LOAD, "--agent", "billing").stdout
 
@@ -42,6 +42,8 @@ def test_a_policy_that_is_added_later_counts_from_its_first_use():
         cli(*LOAD, "--agent", "billing")
         with pytest.raises(StateAccessDeniedError, match="has none"):
             earlier.memory.release_state_for_use("pay:1")
+        with pytest.raises(StateAccessDeniedError, match="has none"):
+            earlier.memory.list_states()
 
 
 def test_applying_proposals_records_the_policy():

@@ -48,6 +48,7 @@ class Survey:
         return map(self.find, self._current(prefix, after, source, held))
 
     def states(self, prefix: str, source: str | None, limit: int | None) -> list[GovernedState]:
+        self._gate.require_policy()
         states: list[GovernedState] = []
         seen = self._seen()
         for version in self._current(prefix, "", source, False):
@@ -89,6 +90,7 @@ class Survey:
         return compare(self._with_values(versions), key, old, new)
 
     def _with_values(self, versions: Iterable[Version]) -> list[Finding]:
+        self._gate.require_policy()
         findings = []
         for version in versions:
             findings.append(finding := self.find(version, current=False, taking=True))
