@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 from support.cli import cli
+from support.inside import engine_of
 from support.world import World
 
 import stateward
@@ -107,7 +108,7 @@ def proposing(state, ship):
     def apply():
         with open("p.jsonl", "rb") as file:
             caller, rules = stateward.AgentContext(), Rules(effects=["ship"])
-            return Application(state._engine.runs, rules, caller).apply(file.read(), "p.jsonl")
+            return Application(engine_of(state).runs, rules, caller).apply(file.read(), "p.jsonl")
 
     state.register_kind(stateward.EffectKind("ship", dict, lambda _, **key: ship(**key)))
     with stateward.open(proposals="p.jsonl") as job, job.run("r") as run:
@@ -126,7 +127,7 @@ def test_a_proposal_that_was_not_done_is_still_applied(state):
 def test_applying_again_lets_go_of_no_call(state):
     apply = proposing(state, raising(EffectNotDoneError()))
     assert [bool(apply().exit_status) for _ in range(2)] == [True, False]
-    assert not any(trace.payload.loose for trace in state._engine.runs.read("r").fold.traces)
+    assert not any(trace.payload.loose for trace in engine_of(state).runs.read("r").fold.traces)
 
 
 def test_a_call_that_ended_before_its_rival_began_still_wins(state):
@@ -204,7 +205,7 @@ def test_a_cancellation_that_came_of_a_pause_is_not_waited_for(state):
 
     with pytest.raises(RunPausedError):
         attempt(state, main)
-    assert not state._engine.runs.read("r").fold.failures
+    assert not engine_of(state).runs.read("r").fold.failures
 
 
 def test_an_effect_in_doubt_fails_as_often_as_it_did_before_its_fallback(state):

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from support.inside import engine_of
+
 from simulation import saga
 from simulation.jobs import ACTIONS, EFFECTS, KEYS, Job
 from simulation.model import Model
@@ -89,7 +91,7 @@ class World(Scheduler):
         self.spawn(name, supervise)
 
     def snapshot(self, state):
-        compact(state._engine.log, "main", Index, rewrite=False)
+        compact(engine_of(state).log, "main", Index, rewrite=False)
 
     def label(self, run, step):
         kind, _, occurrence = step.partition("#")

@@ -166,15 +166,6 @@ class GovernedStateClient:
             raise StateNotFoundError(f"There is no fact {key!r}.")
         return state
 
-    def _release_before(self, pin: Pin) -> GovernedState:
-        """The version that this one replaced."""
-        (key, generation), gate = pin, self._gate
-        gate.catch_up()
-        read = Read(gate, key, None, self._context(None), for_use=True)
-        if not (state := read.release_past(gate.version_at((key, generation - 1)))):
-            raise StateNotFoundError(f"There is no fact {key!r}.")
-        return state
-
     def list_states(
         self,
         prefix: str = "",
@@ -359,6 +350,16 @@ class GovernedStateClient:
         with gate.main.lock:
             stored = gate.index.version(fact.key, fact.generation)
         return governed(fact, stored.time if stored else gate.log.clock.now())
+
+
+def release_before(memory: GovernedStateClient, pin: Pin) -> GovernedState:
+    """The version that this one replaced."""
+    (key, generation), gate = pin, memory._gate
+    gate.catch_up()
+    read = Read(gate, key, None, memory._context(None), for_use=True)
+    if not (state := read.release_past(gate.version_at((key, generation - 1)))):
+        raise StateNotFoundError(f"There is no fact {key!r}.")
+    return state
 
 
 def default_caller() -> AgentContext:

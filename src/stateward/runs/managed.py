@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from stateward.errors import InvalidInputError, StateExpiredError, StateSourceInvalidError
-from stateward.memory.client import GovernedStateClient
+from stateward.memory.client import GovernedStateClient, release_before
 from stateward.memory.types import GovernedState
 from stateward.runs.steps import Steps
 from stateward.values import dumps, rebuild
@@ -97,7 +97,7 @@ class ManagedObjects:
         following = f"{name}#{self._steps.replay.body.numbers.get(name, 0) + 1}"
         if not (ahead := attempt.fold.results.get(following)) or not ahead.payload.wrote:
             return self._memory.release_state_for_use(key)
-        return self._memory._release_before(ahead.payload.wrote[0])
+        return release_before(self._memory, ahead.payload.wrote[0])
 
 
 def _fields(target: Any) -> Iterator[tuple[str, Any, Managed]]:

@@ -16,7 +16,7 @@ from stateward.values.references import MissingSecretError, Secrets
 
 
 def secrets_of(log: Log) -> Secrets:
-    return Secrets(keeps_others=log.sealed, read_only=log.journal is not None)
+    return Secrets(keeps_others=log.sealed, read_only=log.read_only)
 
 
 def unreadable(error: Exception) -> str:
