@@ -30,8 +30,8 @@ def _null() -> Raw:
     return NULL
 
 
-class Stored(Struct, frozen=True, omit_defaults=True):
-    pass
+class Stored(Struct, frozen=True, omit_defaults=True, gc=False):
+    """It holds only data, and so is in no cycle that the collector would have to look for."""
 
 
 class Actor(Stored, frozen=True):

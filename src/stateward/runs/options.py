@@ -10,7 +10,6 @@ from msgspec import Struct
 
 from stateward._util.clock import Duration, seconds
 from stateward.errors import InvalidInputError
-from stateward.log.screening import refuse_secrets
 from stateward.runs.calls import Call, is_async, takes_timeout
 from stateward.runs.effects import Effect
 from stateward.runs.reruns import step_until_saved
@@ -77,9 +76,6 @@ def _prepare(
     if options.timeout is not UNSET:
         declared = "timeout" not in named and takes_timeout(function, args)
         limit, its_own = _limits(options.timeout, declared)
-    name = check_name(name, "step name")
-    if not steps.attempt.log.sealed:
-        refuse_secrets([steps.place()[1], name], "The step's name or scope")
     call = steps.prepare(name, function, args, named)
     call.timeout, call.returns = limit, options.returns
     if its_own:

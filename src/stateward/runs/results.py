@@ -50,6 +50,8 @@ def decode_result(
     result: Result, function: Callable[..., Any], returns: Any, secrets: Secrets | None = None
 ) -> Any:
     """The first call too gets what was stored, so that no replay can differ from it."""
+    if result.value is NULL and returns is None:
+        return None
     kinds: set[str] = set()
     tree = read_tree(result.value, kinds)
     if not (kinds or result.typed) and returns is None:

@@ -194,7 +194,8 @@ class Level:
                     self._last_failure = None
             if self._maybe_retry and (call.vague or not call.digest) and recorded.exists(call.step):
                 raise AmbiguousError("inner", call.step)
-            self.numbers[call.path] = max(number_of(call.step), self.numbers.get(call.path, 0))
+            if (number := number_of(call.step)) > self.numbers.get(call.path, 0):
+                self.numbers[call.path] = number
             self.touched.add(kind)
             self.claims += 1
             if self.last_out is call.branch:

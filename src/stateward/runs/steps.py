@@ -15,6 +15,7 @@ from stateward.errors import (
 )
 from stateward.log import records as kinds
 from stateward.log.records import Event, Fact, Pin, Result
+from stateward.log.screening import refuse_secrets
 from stateward.memory.scope import current
 from stateward.memory.writes import Change, Write
 from stateward.runs import changes
@@ -28,7 +29,7 @@ from stateward.runs.results import decode_result, encode_result, secrets_of
 from stateward.runs.retry import Retry
 from stateward.runs.rules import AmbiguousError, Replay
 from stateward.runs.waiting import Waiting
-from stateward.values import NULL, dumps, fingerprint
+from stateward.values import NULL, check_name, dumps, fingerprint
 from stateward.values.reading import MisfitError
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ class Steps:
         self.failures = Failures(self)
         self.waiting = Waiting(attempt.fold, replay.recorded.record)
         self._deadline = deadline
+        self._checked: set[str] = set()
         advice.on_pause = self.stop
 
     # Where a call is made.
@@ -110,7 +112,12 @@ class Steps:
     ) -> Call:
         if not callable(function):
             raise InvalidInputError(f"{name!r} needs a function to call, not {type(function)}.")
-        call = self.new_call(name)
+        call = self.new_call(name if type(name) is str else check_name(name, "step name"))
+        if call.path not in self._checked:  # Most calls repeat a path.
+            check_name(name, "step name")
+            if not self.attempt.log.sealed:
+                refuse_secrets([call.path], "The step's name or scope")
+            self._checked.add(call.path)
         call.function, call.args, call.kwargs = function, args, kwargs
         call.awaited = is_async(function)
         call.describe()
