@@ -219,6 +219,23 @@ def test_a_forged_result_names_no_class_of_its_own(name, returns):
     assert not Path("acted").exists()
 
 
+@pytest.mark.parametrize(
+    "packed",
+    [
+        {"$date": 5},
+        {"$zone": "Europe"},
+        {"$object": {}},
+        {"$set": [[1]]},
+        {"$secret": 1},
+        {"$x": 1},
+    ],
+    ids=str,
+)
+def test_a_malformed_value_is_not_passed_on(packed):
+    with pytest.raises(StateIntegrityError):
+        repack(encode(packed))
+
+
 def test_a_class_may_move_and_gain_a_default():
     assert stored("__main__:Point", Point, x=1) == Point(1, 7)
     with pytest.raises(StateIntegrityError, match=r"Point\.x was not stored"):

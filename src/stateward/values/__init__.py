@@ -13,8 +13,8 @@
 
 from stateward.values.digests import fingerprint
 from stateward.values.names import check_name
-from stateward.values.packing import MAX_VALUE_BYTES, NULL, dumps, encode, pack, repack
-from stateward.values.reading import loads, rebuild
+from stateward.values.packing import MAX_VALUE_BYTES, NULL, dumps, encode, pack
+from stateward.values.reading import loads, rebuild, repack
 from stateward.values.showing import as_json, to_json
 
 __all__ = [

@@ -17,7 +17,7 @@ from stateward.errors import InvalidInputError, StateIntegrityError
 from stateward.values import objects, standard
 from stateward.values.classes import name_of
 from stateward.values.names import encodable
-from stateward.values.references import REFERENCES, Secrets, as_text, distrusted, may_refer
+from stateward.values.references import REFERENCES, Secrets, as_text
 from stateward.values.standard import MALFORMED, UnstorableError
 
 MAX_VALUE_BYTES = 64_000_000
@@ -80,7 +80,7 @@ class Packer:
         except RecursionError:
             raise InvalidInputError(f"Cannot store value: {_TOO_DEEP}") from None
         if self.room < 0:
-            raise _too_large()
+            raise too_large()
         return packed
 
     def tree(self, value: Any, depth: int = 0) -> Any:
@@ -112,7 +112,7 @@ class Packer:
         if kind is bytes:
             self.room -= len(value)
             if self.room < 0:
-                raise _too_large()
+                raise too_large()
             self._texts.append(as_text(value))
             parts = self._hiding.hide(value) if self._hiding else None
             return _reference(parts) if parts else {"$bytes": _base64(value)}
@@ -124,7 +124,7 @@ class Packer:
         packed = value
         for key, item in value.items() if kind is dict else enumerate(value):
             if self.room < 0:
-                raise _too_large()
+                raise too_large()
             try:
                 if (changed := self._pack(item, depth + 1)) is not item:
                     packed = value.copy() if packed is value else packed
@@ -216,16 +216,8 @@ def pack(value: Any) -> Any:
 def encode(packed: Any, *, limited: bool = True) -> Raw:
     data = msgspec.json.encode(packed)
     if limited and len(data) > MAX_VALUE_BYTES:
-        raise _too_large()
+        raise too_large()
     return Raw(data)
-
-
-def repack(raw: Raw) -> Raw:
-    """Checks a value that a read-only job packed, and marks its references as that job's."""
-    if len(raw) > MAX_VALUE_BYTES:
-        raise _too_large()
-    checked = dumps(read_tree(raw))
-    return distrusted(checked) if may_refer(checked) else checked
 
 
 def read_tree(raw: Raw, kinds: set[str] | None = None) -> Any:
@@ -260,7 +252,7 @@ def unpack(packed: Any, kinds: set[str] | None = None) -> Any:
     return Tagged(kind, body)
 
 
-def _too_large() -> InvalidInputError:
+def too_large() -> InvalidInputError:
     return InvalidInputError(
         f"The value is over the limit of {MAX_VALUE_BYTES:,} bytes. Keep large data in files, and "
         "save those with `stateward step --path`."

@@ -12,7 +12,7 @@ from msgspec import Raw
 from stateward.errors import InvalidInputError, StateIntegrityError, StatewardError
 from stateward.values import objects, references
 from stateward.values.classes import Classes, in_module, is_inert
-from stateward.values.packing import Tagged, read_tree
+from stateward.values.packing import MAX_VALUE_BYTES, Tagged, dumps, read_tree, too_large
 from stateward.values.references import REFERENCES, Secrets
 from stateward.values.standard import KINDS, MALFORMED
 
@@ -102,6 +102,17 @@ def loads(raw: Raw, secrets: Secrets | None = None) -> Any:
     kinds: set[str] = set()
     tree = read_tree(raw, kinds)
     return Reader(None, secrets).read(tree) if kinds else tree
+
+
+def repack(raw: Raw) -> Raw:
+    """Checks a value that a read-only job packed, and marks its references as that job's."""
+    if len(raw) > MAX_VALUE_BYTES:
+        raise too_large()
+    kinds: set[str] = set()
+    checked = dumps(tree := read_tree(raw, kinds))
+    if kinds:
+        Reader().read(tree)  # A malformed one would stop every report that shows it.
+    return references.distrusted(checked) if references.may_refer(checked) else checked
 
 
 def rebuild(

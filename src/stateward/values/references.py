@@ -120,7 +120,7 @@ def distrusted(raw: Raw) -> Raw:
     # Decoded in any case, since an escape could hide a tag from a search.
     try:
         return Raw(msgspec.json.encode(distrust(msgspec.json.decode(raw))))
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise StateIntegrityError(f"A stored value cannot be read: {error}.") from error
 
 

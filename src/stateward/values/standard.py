@@ -15,7 +15,15 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from uuid import UUID
 
-MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    OSError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
 """What putting a value together raises when its body is wrong."""
 
 
