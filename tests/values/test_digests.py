@@ -14,8 +14,11 @@ import attrs
 import numpy as np
 import pydantic
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from stateward.values import fingerprint
+from stateward.values.digests import fingerprint_call
 
 
 @attrs.define
@@ -93,3 +96,8 @@ def test_the_digests_of_format_1_still_hold():
         fingerprint([value, row(1), colour.RED, range(3), Client().send])
         == "4cdc5719ec7758bc3de35c496adf932b"
     )
+
+
+@given(st.lists(st.integers() | st.text() | st.booleans(), max_size=4))
+def test_the_short_cut_for_a_calls_arguments_gives_the_same_digest(args):
+    assert fingerprint_call(tuple(args), {}, []) == fingerprint([tuple(args), {}])

@@ -18,7 +18,7 @@ from stateward.errors import InvalidInputError, StepTimeoutError
 from stateward.runs.branches import OWN_THREADS, current_branch
 from stateward.runs.claims import Claim
 from stateward.runs.rules import Level
-from stateward.values import fingerprint
+from stateward.values.digests import fingerprint_call
 
 if TYPE_CHECKING:
     import asyncio
@@ -56,7 +56,7 @@ class Call(Claim, eq=False, kw_only=True):
         """Works out what rule 2 goes by."""
         opaque: list[object] = []
         if self.args or self.kwargs:
-            self.digest = fingerprint([self.args, self.kwargs], opaque)
+            self.digest = fingerprint_call(self.args, self.kwargs, opaque)
         function: Any = self.function
         if type(function) is MethodType:
             bound = [function.__self__, function.__func__]

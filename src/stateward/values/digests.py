@@ -23,6 +23,8 @@ from stateward.values.packing import MAX_NESTING
 from stateward.values.references import Secrets, as_text
 
 _OUTLINES = json.JSONEncoder(check_circular=False)
+_FLAT = frozenset({int, str})
+_quoted = json.encoder.encode_basestring_ascii
 _VARIABLES = Secrets(keeps_others=True)
 _BY_TEXT = ("datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid")
 _TEXTS = (date, time, timedelta, tzinfo, PurePath, complex, slice)
@@ -71,6 +73,16 @@ def fingerprint(arguments: Any, opaque: list[object] | None = None) -> str:
     if redact.may_hold_variable(text := _OUTLINES.encode(outline)):
         text = _OUTLINES.encode(_by_name(outline))
     return sha256(text.encode()).hexdigest()[:32]
+
+
+def fingerprint_call(args: Sequence[Any], kwargs: Mapping[str, Any], opaque: list[object]) -> str:
+    """`fingerprint([args, kwargs])`. For a few numbers and texts it writes the outline directly."""
+    if not kwargs and args and _FLAT.issuperset(kinds := set(map(type, args))):
+        parts = [f'["int", "{a:#x}"]' if type(a) is int else _quoted(a) for a in args]
+        text = f'["list", ["list", {", ".join(parts)}], ["dict"]]'
+        if str not in kinds or not redact.may_hold_variable(text):
+            return sha256(text.encode()).hexdigest()[:32]
+    return fingerprint([args, kwargs], opaque)
 
 
 def _by_name(outline: Any) -> Any:
