@@ -13,6 +13,7 @@ from stateward._observe.notify import Notifier
 from stateward._util import forks
 from stateward._util.clock import Clock, seconds
 from stateward.errors import InvalidInputError, StatewardError
+from stateward.log.cache import FoldCache
 from stateward.log.log import MAIN, Log
 from stateward.log.records import Actor
 from stateward.log.witness import Witness
@@ -63,6 +64,8 @@ class Engine:
         path = self.index_path()
         witness = Witness(local.head_path(path), path and local.accepting(path))
         self._closing.callback(witness.close)
+        cache = FoldCache(path.removesuffix(f".{SCHEMA_VERSION}.db"))
+        self._closing.callback(cache.close)
         self.log = Log(
             store,
             namespace=self._namespace,
@@ -72,6 +75,7 @@ class Engine:
             clock=clock,
             notifier=Notifier(self.config.webhook()),
             witness=witness,
+            cache=cache,
         )
         if not self.log.sealed and not self.log.backend.guarantees.local:
             self.log.backend.admit = self._admit_plain_state

@@ -9,8 +9,8 @@ it lands later.
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -19,10 +19,12 @@ from msgspec.structs import replace
 from stateward import values
 from stateward.errors import StateConflictError, StateIntegrityError, StateUnavailableError
 from stateward.log.backend import stream_name
+from stateward.log.cache import Cacheable, CachedStream
 from stateward.log.compaction import compact, overdue
 from stateward.log.entries import Entries
 from stateward.log.log import Log
 from stateward.log.records import Event, Forget, Record
+from stateward.log.stream import Stream
 from stateward.runs.results import secrets_of
 from stateward.values import delta
 from stateward.values.packing import Packer
@@ -30,8 +32,10 @@ from stateward.values.reading import Reader
 from stateward.values.references import Secrets, may_refer
 
 Group = tuple[str, ...]
+T = TypeVar("T")
 
 _OPEN_STREAMS = 64
+_WORTH_CACHING = 32
 _RECENT_VALUES = 512
 # Reading a history backwards costs this many deltas for each version, however long it is.
 _STRIDE = 32
@@ -55,6 +59,10 @@ class Version(Struct, frozen=True, omit_defaults=True):
 
 
 _VERSION = msgspec.json.Decoder(Version)
+
+
+class LeftOutError(Exception):
+    """A fold that has only the recent versions was asked about others."""
 
 
 class Versions(Entries):
@@ -98,11 +106,18 @@ class Versions(Entries):
             )
         return self
 
+    def is_whole(self) -> bool:
+        return True
+
     def size(self) -> int:
         return len(self._by_id)
 
     def get(self, group: Group, key: str) -> Version | None:
         return self.groups.get(group, {}).get(key)
+
+    def last(self, group: Group) -> Version | None:
+        """The one with the highest key."""
+        return self.get(group, max(self.groups.get(group, ()), default=""))
 
     def all(self) -> list[Version]:
         return [version for group in self.groups.values() for version in group.values()]
@@ -217,21 +232,37 @@ class Versions(Entries):
 class VersionStream:
     """One stream of versions: a graph's thread, or a team."""
 
-    def __init__(self, log: Log, stream: str, name: str = "") -> None:
+    def __init__(
+        self, log: Log, stream: str, name: str = "", fold: type[Versions] = Versions
+    ) -> None:
         self._log = log
-        self._stream = log.stream(stream, Versions(name, secrets_of(log)))
+        self._new_fold = partial(fold, name, secrets_of(log))
+        self._stream = self._open(stream)
+        if isinstance(self._stream, CachedStream):
+            self._stream.recall()
 
     @contextmanager
     def read(self, *, fresh: bool = True) -> Iterator[Versions]:
         """Catches up with the store. Writers in this process wait until the block ends."""
+        stream = self._whole()
         if fresh:
-            self._stream.refresh()
-        with self._stream.lock:
-            yield self._stream.fold.sound()
+            stream.refresh()
+        with stream.lock:
+            yield stream.fold.sound()
+
+    def look(self, find: Callable[[Versions], T]) -> T:
+        """Like `read`, for a question that the recent versions may be enough to answer."""
+
+        def ask(stream: Stream[Versions]) -> T:
+            stream.refresh()
+            with stream.lock:
+                return find(stream.fold.sound())
+
+        return self._recent_first(ask)
 
     def write(self, decide: Callable[[Versions], Sequence[Record[Any]]]) -> None:
         """`decide` is called again whenever another writer got there first."""
-        self._stream.append(lambda: decide(self._stream.fold.sound()))
+        self._recent_first(lambda stream: stream.append(lambda: decide(stream.fold.sound())))
         # A cold start would otherwise fetch each commit on its own.
         store = self._log.backend.guarantees
         remote = store.arbitrates and not store.local
@@ -242,14 +273,12 @@ class VersionStream:
 
     def remove(self, choose: Callable[[Versions], Sequence[Version]]) -> bool:
         """Returns whether there were any. Their data stays until `purge` or `gc`."""
-        landed = self._stream.append(
-            lambda: self._stream.fold.sound().drop(choose(self._stream.fold))
-        )
-        return landed is not None
+        stream = self._whole()
+        return stream.append(lambda: stream.fold.sound().drop(choose(stream.fold))) is not None
 
     def clear(self) -> None:
-        fold = self._stream.fold
-        self._stream.append(lambda: [_forget(fold.entries)] if fold.entries else [])
+        stream = self._whole()
+        stream.append(lambda: [_forget(stream.fold.entries)] if stream.fold.entries else [])
 
     def purge(self) -> None:
         """Takes what was removed out of the store."""
@@ -260,12 +289,35 @@ class VersionStream:
             compact(self._log, self._stream.name, Entries, rewrite=rewrite)
             self._stream.refresh()
 
+    def _open(self, name: str) -> Stream[Versions]:
+        fold: Any = self._new_fold()
+        cached = self._log.cached(name, fold) if isinstance(fold, Cacheable) else None
+        stream: Stream[Any] = cached or self._log.stream(name, fold)
+        return stream
+
+    def _whole(self) -> Stream[Versions]:
+        """Another stream, since other threads may be in the middle of using the one there is."""
+        if not (stream := self._stream).fold.is_whole():
+            stream = self._open(stream.name)
+            stream.refresh()
+            self._stream = stream
+        return stream
+
+    def _recent_first(self, work: Callable[[Stream[Versions]], T]) -> T:
+        try:
+            done = work(stream := self._stream)
+        except LeftOutError:
+            done = work(stream := self._whole())
+        if isinstance(stream, CachedStream):
+            stream.keep_up(_WORTH_CACHING)
+        return done
+
 
 class VersionStreams:
     """The streams of one kind."""
 
-    def __init__(self, log: Log, kind: str) -> None:
-        self._log = log
+    def __init__(self, log: Log, kind: str, fold: type[Versions] = Versions) -> None:
+        self._log, self._fold = log, fold
         self._prefix = f"data/{kind}/"
         self.named = lru_cache(_OPEN_STREAMS)(self._open)
 
@@ -275,7 +327,7 @@ class VersionStreams:
     def _open(self, name: str) -> VersionStream:
         values.check_name(name, "name")
         stream = stream_name(self._prefix[:-1], name, readable=not self._log.sealed)
-        return VersionStream(self._log, stream, name)
+        return VersionStream(self._log, stream, name, self._fold)
 
 
 def _whole(value: Any, packer: Packer) -> tuple[str, Raw]:

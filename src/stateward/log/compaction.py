@@ -81,6 +81,7 @@ def _compact(log: Log, stream: Stream[Fold], rewrite: bool) -> int:
             log.backend.trim(unused.name, 1)
         raise
     assert landed
+    log.cache.discard(name)
     log.backend.trim(name, start.position)
     for blob in landed.records[0].payload.condemned:
         log.backend.trim(blob, 1)

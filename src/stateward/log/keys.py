@@ -28,7 +28,7 @@ def seal(key: bytes, data: bytes, bound_to: bytes) -> bytes:
     return nonce + AESGCM(key).encrypt(nonce, data, bound_to)
 
 
-def unseal(key: bytes, sealed: bytes, bound_to: bytes) -> bytes | None:
+def unseal(key: bytes, sealed: bytes | memoryview, bound_to: bytes) -> bytes | None:
     from cryptography.exceptions import InvalidTag
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 

@@ -17,6 +17,7 @@ from stateward.errors import (
     StatewardError,
 )
 from stateward.log.backend import Backend
+from stateward.log.cache import C, CachedStream, FoldCache
 from stateward.log.codec import META, Codec, unsealed
 from stateward.log.fold import Base, Recorder
 from stateward.log.keys import Keyring, master_key
@@ -44,11 +45,13 @@ class Log:
         clock: Clock | None = None,
         notifier: Notifier | None = None,
         witness: Witness | None = None,
+        cache: FoldCache | None = None,
     ) -> None:
         self.namespace = namespace
         self.clock = clock or Clock()
         self.notifier = notifier or Notifier()
         self.witness = witness or Witness()
+        self.cache = cache or FoldCache()
         self.backend = Backend(store, self.clock, namespace)
         self.sealed = bool(keys)
         self.actor = Actor.from_environment()
@@ -75,6 +78,12 @@ class Log:
 
             return Overlay(self, name, fold, base or Recorder(), self.journal)
         return Stream(self, name, fold)
+
+    def cached(self, name: str, fold: C) -> CachedStream[C] | None:
+        """None without a cache, and in a read-only job, whose folds hold its proposals too."""
+        if self.journal or not self.cache.stem:
+            return None
+        return CachedStream(self, name, fold, self.cache)
 
     def streams(self) -> list[str]:
         """Every stream but `meta` and the blobs."""

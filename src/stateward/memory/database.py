@@ -37,6 +37,7 @@ class Database:
         """Values were dropped, and must not linger in the write-ahead log."""
         self.refill: Callable[[], None] = lambda: None
         self._schema = schema
+        self._unopened = ""
         self._key = b""
         self._file: os.stat_result | None = None
         self._copy = ""
@@ -49,8 +50,10 @@ class Database:
         self._disk: apsw.Connection | None = None
 
     def open(self, path: str, key: bytes = b"") -> None:
-        """Where the file cannot be used, it stays in memory."""
-        self._key = key
+        """The file is opened when it is first needed. If it cannot be used, memory is."""
+        self._unopened, self._key = path, key
+
+    def _open(self, path: str, key: bytes) -> None:
         for _ in range(2):
             try:
                 self._file = _create(path)
@@ -64,6 +67,9 @@ class Database:
     def _db(self) -> apsw.Connection:
         if self._closed:
             raise InvalidInputError("The store is closed. Use it inside `with stateward.open()`.")
+        if path := self._unopened:
+            self._unopened = ""
+            self._open(path, self._key)
         if self._disk:
             return self._disk
         if not self._memory:

@@ -1,4 +1,4 @@
-"""The files that this machine keeps for a store: the index, and the remembered head.
+"""The files that this machine keeps for a store: the index, folds and the remembered head.
 
 They are named after the *place* of the store, so that another store in that place is noticed.
 """
@@ -10,6 +10,7 @@ from hashlib import sha256
 
 from stateward.config import cache_folder
 from stateward.errors import InvalidInputError, StateNotFoundError
+from stateward.log.cache import ENDING
 
 _ID_DIGITS = 12
 
@@ -67,12 +68,13 @@ def head_path(index: str) -> str:
 
 
 def remove_other_indexes(index: str) -> None:
-    """One in another version's layout, or a killed job's copy, would keep erased values."""
+    """One in another version's layout, a killed job's copy or a fold would keep erased values."""
     folder, name = os.path.split(index)
     with suppress(OSError):
         for other in os.listdir(folder):
             same_place = other.partition(".")[0] == name.partition(".")[0]
-            if same_place and ".db" in other and not other.startswith(name):
+            holds_values = ".db" in other or other.endswith(ENDING)
+            if same_place and holds_values and not other.startswith(name):
                 os.remove(os.path.join(folder, other))
 
 

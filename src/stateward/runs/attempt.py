@@ -1,14 +1,16 @@
 """A run as one process has read it, with the lease and the writer through which it may write."""
 
-from typing import Any
+from typing import Any, cast
 
 from stateward.errors import StateIntegrityError, StateNotFoundError
 from stateward.log import records as kinds
 from stateward.log.backend import damaged, stream_name
 from stateward.log.records import Record
+from stateward.log.stream import Stream
 from stateward.log.verify import missing_tail
 from stateward.memory.gate import Gate
 from stateward.memory.index import RunRow
+from stateward.runs.cached import WORTH_KEEPING, CachedRunFold
 from stateward.runs.fold import RunFold
 from stateward.runs.lease import Lease
 from stateward.runs.writers import choose_writer
@@ -21,16 +23,27 @@ class Attempt:
         self.main = gate.main
         self.found = self.row()
         fresh = stream_name("runs", name, readable=not self.log.sealed)
-        self.stream = self.log.stream(self.found.state.stream if self.found else fresh, RunFold())
+        stream = self.found.state.stream if self.found else fresh
+        self._cached = self.log.cached(stream, CachedRunFold())
+        self.stream = cast("Stream[RunFold]", self._cached or self.log.stream(stream, RunFold()))
         self.fold = self.stream.fold
         self.series = self.command = ""
         self._others: dict[str, Attempt] = {}
         self.lease = Lease(self)
         self.writer = choose_writer(self, interval)
+        if self._cached and self.found:
+            self._cached.recall()
         self.stream.refresh()
         self._check_head()
+        if self.found:
+            self.cache_if_open(self.found.state.status)
         with self.main.lock:
             self.writer.keep(self.unmirrored())
+
+    def cache_if_open(self, status: kinds.RunStatus) -> None:
+        """A run that has not ended will soon be read again, by the next command."""
+        if self._cached and status not in ("finished", "abandoned"):
+            self._cached.save(WORTH_KEEPING)
 
     def row(self) -> RunRow | None:
         with self.main.lock:

@@ -129,6 +129,7 @@ class Lease:
         self.mark(
             lambda s: replace(s, status=status, reason=reason, message=message, remedy=remedy)
         )
+        self._attempt.cache_if_open(status)
 
     def mark(self, change: Callable[[RunState], RunState]) -> None:
         """Tells `main` how the run stands."""

@@ -105,6 +105,12 @@ class Runs:
         command = attempt.command or (attempt.found.state.command if attempt.found else "")
         return Advice(attempt.name, self.options, command)
 
+    def how_to_resume(self, name: str) -> str:
+        """Reads only `main`, as this process last saw it."""
+        with self.gate.main.lock:
+            row = self.gate.index.run(name)
+        return Advice(name, self.options, row.state.command if row else "").resume()
+
     def name_for(self, name: str | None, series: str | None, *, new: bool = True) -> str:
         """A series stands for its unfinished run, or else a new one; without `new`, its newest."""
         if series is None:

@@ -26,4 +26,4 @@ def command(
     run, runs = required(run), engine.runs
     record = runs.answer(run, request, approved=not reject, by=by, comment=comment)
     say(f"{record.step!r} is {record.payload.answer}: {to_json(record.payload.action)[:2000]}")
-    say(runs.advice(runs.read(run)).resume())
+    say(runs.how_to_resume(run))

@@ -64,7 +64,7 @@ def command(engine: Engine, run: str | None, step: str, by: str, **asked: Any) -
         say(f"The run {run!r} can do new work.")
     else:
         say(f"Recorded that {_settle(runs.settle(run, by), action, step, asked)}.")
-    say(runs.advice(runs.read(run)).resume())
+    say(runs.how_to_resume(run))
 
 
 def _action(step: str, asked: dict[str, Any]) -> str:

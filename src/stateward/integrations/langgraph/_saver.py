@@ -40,6 +40,7 @@ from langgraph.checkpoint.base import (
 from stateward.errors import InvalidInputError, StateConflictError
 from stateward.integrations._versions import Group, Version, Versions, VersionStream, VersionStreams
 from stateward.integrations.langgraph._codec import GraphCodec
+from stateward.integrations.langgraph._recent import Thread
 from stateward.log.records import Record
 from stateward.state import State, engine_of
 
@@ -71,13 +72,15 @@ class StatewardSaver(BaseCheckpointSaver[int]):
     def __init__(self, state: State, *, types: Iterable[type] = ()) -> None:
         """`types` are the classes with methods that the graph's state may hold."""
         super().__init__()
-        self._threads = VersionStreams(engine_of(state).log, "langgraph")
+        self._threads = VersionStreams(engine_of(state).log, "langgraph", Thread)
         self._codec = GraphCodec(types)
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        with self._thread(config).read() as thread:
+        def load(thread: Versions) -> CheckpointTuple | None:
             found = _find(thread, config)
             return self._tuple(thread, found) if found else None
+
+        return self._thread(config).look(load)
 
     def list(
         self,
@@ -304,8 +307,8 @@ class StatewardSaver(BaseCheckpointSaver[int]):
 
 
 def _find(thread: Versions, config: RunnableConfig) -> Version | None:
-    checkpoints = thread.groups.get(("checkpoints", _namespace(config)), {})
-    return checkpoints.get(get_checkpoint_id(config) or max(checkpoints, default=""))
+    group, wanted = ("checkpoints", _namespace(config)), get_checkpoint_id(config)
+    return thread.get(group, wanted) if wanted else thread.last(group)
 
 
 def _first(thread: Versions, parent: Version | None, part: str, count: int) -> list[Any]:

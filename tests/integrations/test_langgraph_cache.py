@@ -1,0 +1,159 @@
+"""What this machine keeps of a long thread spares it reading, and never changes an answer."""
+
+import operator
+import os
+import random
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+import pytest
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import END, START, StateGraph
+
+import stateward
+from stateward.config import cache_folder
+from stateward.integrations.langgraph import StatewardSaver
+from stateward.log.codec import Codec
+
+THREAD = {"configurable": {"thread_id": "long"}}
+KEY = "a key that is long enough to be safe"
+
+
+class Talk(TypedDict):
+    until: int
+    said: Annotated[list, operator.add]
+    latest: dict
+
+
+def speak(state):
+    line = f"confidential line {len(state['said'])} " * 5
+    return {"said": [line], "latest": {"all": [*state["said"], line], "odd": b"\0"}}
+
+
+BUILDER = StateGraph(Talk).add_node(speak).add_edge(START, "speak")
+BUILDER.add_conditional_edges("speak", lambda s: "speak" if len(s["said"]) < s["until"] else END)
+
+
+@contextmanager
+def job():
+    with stateward.open("sqlite:///state.db") as state:
+        yield BUILDER.compile(StatewardSaver(state))
+
+
+@contextmanager
+def elsewhere(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", os.path.abspath("another-machine"))
+        with job() as graph:
+            yield graph
+
+
+def talk(until):
+    with job() as graph:
+        return graph.invoke({"until": until}, THREAD)
+
+
+def reloaded():
+    with job() as graph:
+        return graph.get_state(THREAD).values
+
+
+def kept():
+    return list(Path(cache_folder("index")).glob("*.fold"))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    positions, decode = [], Codec.decode
+
+    def counting(codec, stream, position, data):
+        positions.extend([position] * stream.startswith("data/"))
+        return decode(codec, stream, position, data)
+
+    monkeypatch.setattr(Codec, "decode", counting)
+    return positions
+
+
+@pytest.mark.parametrize("key", ["", KEY])
+def test_a_later_job_reads_only_the_end_and_leaves_nothing_readable(key, decoded, monkeypatch):
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", key)
+    written = talk(20)
+    assert reloaded() == written
+    written = talk(22)
+    assert reloaded() == written
+    assert min(decoded) > 40
+    assert [b"confidential" in file.read_bytes() for file in kept()] == [False]
+
+
+def test_a_job_for_each_turn_stores_no_more_than_one_job_would(monkeypatch):
+    sizes, encode = [], Codec.encode
+
+    def measuring(*arguments):
+        commit, data = encode(*arguments)
+        sizes.append(sum(map(len, commit.lines)))
+        return commit, data
+
+    talk(40)
+    monkeypatch.setattr(Codec, "encode", measuring)
+    assert len(talk(41)["said"]) == 41
+    assert max(sizes) < 2000
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"\xff" * len(data)])
+def test_a_damaged_file_is_replaced(damage, decoded):
+    written = talk(20)
+    (file,) = kept()
+    file.write_bytes(damage(file.read_bytes()))
+    assert reloaded() == written
+    decoded.clear()
+    assert reloaded() == written
+    assert 1 not in decoded
+
+
+def test_work_goes_on_where_no_file_can_be_written():
+    talk(20)
+    (file,) = kept()
+    file.unlink()
+    file.mkdir()
+    assert talk(40) == reloaded()
+
+
+def test_the_store_wins_when_it_has_another_history(monkeypatch):
+    talk(3)
+    shutil.copy("state.db", "backup")
+    talk(20)
+    shutil.copy("backup", "state.db")
+    with elsewhere(monkeypatch) as graph:
+        written = graph.invoke({"until": 25, "said": ["another way"]}, THREAD)
+    assert reloaded() == written
+
+
+def test_a_deleted_thread_leaves_no_file(monkeypatch):
+    with job() as graph:
+        graph.invoke({"until": 20}, THREAD)
+        graph.checkpointer.delete_thread("long")
+        assert not kept()
+    assert not kept()
+    talk(20)
+    assert kept()
+    with elsewhere(monkeypatch) as graph:
+        graph.checkpointer.delete_thread("long")
+    assert reloaded() == {}
+    assert not kept()
+
+
+def test_two_machines_that_fork_and_prune_agree_with_a_saver_in_memory(monkeypatch):
+    chance, model = random.Random(5), BUILDER.compile(InMemorySaver())
+    talk(16)
+    model.invoke({"until": 16}, THREAD)
+    for turn in range(16):
+        back = chance.choice([0, 0, 1, 2])
+        with elsewhere(monkeypatch) if chance.random() < 0.5 else job() as graph:
+            for each in (graph, model):
+                start = [*each.get_state_history(THREAD, limit=3)][back].config if back else THREAD
+                each.invoke({"until": 0, "said": [f"turn {turn}"]}, start)
+            if turn == 15:
+                graph.checkpointer.prune(["long"])
+        assert reloaded() == model.get_state(THREAD).values
