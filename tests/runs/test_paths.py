@@ -311,3 +311,67 @@ def test_a_run_that_ends_in_doubt_keeps_its_last_caught_failure(state):
     cli("resolve", "r", "--done")
     with state.run("r") as run:
         assert main(run) is None
+
+
+def test_a_retried_step_keeps_the_settled_doubt_that_led_to_a_fallback(state):
+    def handle():
+        run.effect("send", send, probe=not_done)
+
+    def main(run):
+        for _ in range(2):
+            with suppress(ConnectionError):
+                return run.step("handle", handle)
+        return run.effect("call", world.act, "call")
+
+    world, send = World(), raising(ConnectionError(), ConnectionError())
+    with pytest.raises(RunPausedError, match="in doubt"), state.run("r") as run:
+        main(run)
+    with state.run("r") as run:
+        assert main(run) == "call"
+    assert (world, send.done) == (["call"], 0)
+
+
+def test_a_cancellation_waits_for_the_error_in_doubt_that_brought_it_about(state, impatient):
+    async def send(idempotency_key):
+        await asyncio.sleep(0.05)
+        raise ConnectionError
+
+    async def slow():
+        begun.append(True)
+        await asyncio.sleep(60)
+
+    async def main(run):
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(run.effect("send", send))
+                group.create_task(run.step("slow", slow))
+        except ExceptionGroup:
+            await run.effect("call", world.act_later, "call")
+
+    world, begun = World(), []
+    with pytest.raises(RunPausedError, match="in doubt"):
+        attempt(state, main)
+    cli("resolve", "r", "--not-done")
+    attempt(state, main)
+    assert (world, len(begun)) == (["call"], 1)
+
+
+def test_a_renaming_passes_over_a_decline_that_was_made_again(state, impatient):
+    def main(run, name):
+        def item(number):
+            run.effect(name, effects[number])
+
+        run.map("item", item, range(2), limit=1)
+
+    effects = [raising(EffectNotDoneError()), raising(ConnectionError())]
+    with pytest.raises(stateward.MapError), state.run("r") as run:
+        main(run, "old")
+    cli("resolve", "r", "--done")
+    state._engine.runs.settle("r").skip("item#2/old#1")
+    with state.run("r") as run:
+        run.step("item", lambda _: run.effect("new", effects[0]), 0)
+    cli("resolve", "r", "--step", "item#2/old#1", "--renamed", "item#2/new")
+    cli("resolve", "r", "--reopen")
+    with state.run("r") as run:
+        main(run, "new")
+    assert [effect.done for effect in effects] == [1, 0]

@@ -14,7 +14,6 @@ from stateward.log.records import Failure, Forget, Record
 from stateward.runs import changes
 from stateward.runs.calls import Call, Stopped, is_cancellation
 from stateward.runs.rules import Level, is_outcome
-from stateward.runs.waiting import LEAST_PATIENCE, time_to
 from stateward.values import NULL
 from stateward.values.failures import dump_error, load_error
 from stateward.values.references import MissingSecretError
@@ -144,9 +143,7 @@ class Failures:
             await steps.rely(call, failure.relied)
         if failure.cancelled:
             if call.awaited:
-                import asyncio
-
-                await asyncio.sleep(2 * time_to(self._fold, record) + 2 * LEAST_PATIENCE)
+                await steps.waiting.for_cancellation(call, record)
             call.replayed = False
             return
         if failure.error == NULL:
@@ -165,7 +162,12 @@ class Failures:
 
     def release_inside(self, call: Call, error: BaseException) -> None:
         if level := call.inside and call.inside.calls:
-            self.release(level, level.release(error))
+            failed = level.release(error)
+            # A settled doubt is replayed because the run went on, to effects outside this step.
+            if any(outer.level.effects for outer in call.and_outer()):
+                known = self._fold.failures
+                failed = [s for s in failed if not (s in known and known[s].payload.settled_by)]
+            self.release(level, failed)
 
     def release(self, level: Level, failed: Sequence[str], *, effects_too: bool = False) -> None:
         for step in failed:

@@ -104,6 +104,11 @@ class Settling:
                 moved = _renaming(old[0], path)
                 others = {s: i for s, i in recorded.identities.items() if i and moved(i[0])}
                 moves = {s: (moved(i[0]), *i[1:]) for s, i in {target: old, **others}.items()}
+                # One that had done nothing may have been made again under the new name.
+                taken = set(recorded.identities.values())
+                for other in others.keys() - {target}:
+                    if moves[other] in taken and not any(recorded.effects_in(other)):
+                        del moves[other]
             new = set(moves.values())
             displaced = [s for s, i in recorded.identities.items() if i in new and s not in moves]
             if clash := [s for s in displaced if any(recorded.effects_in(s))]:

@@ -33,6 +33,19 @@ class Waiting:
     def __init__(self, fold: RunFold, record_of: Callable[[str], Record[Any] | None]) -> None:
         self._fold, self._record_of = fold, record_of
         self._blocked: dict[Call, None] = {}
+        self._reaching: set[Call] = set()
+
+    async def for_cancellation(self, call: Call, record: Record[Any]) -> None:
+        """What brought it about may be the error of a call that is itself still waiting."""
+        import asyncio
+
+        self._blocked[call] = None
+        try:
+            await asyncio.sleep(2 * time_to(self._fold, record) + 2 * LEAST_PATIENCE)
+            while self._reaching:
+                await asyncio.sleep(LEAST_PATIENCE)
+        finally:
+            del self._blocked[call]
 
     async def for_turn(self, call: Call) -> None:
         level = call.level
@@ -69,7 +82,12 @@ class Waiting:
             held = {outer for blocked in list(self._blocked) for outer in blocked.and_outer()}
             return any(other not in held for other in list(level.running))
 
-        return await self._until(call, level, slot, lambda: level.missing(slot), another_is_at_work)
+        self._reaching.add(call)
+        try:
+            missing = partial(level.missing, slot)
+            return await self._until(call, level, slot, missing, another_is_at_work)
+        finally:
+            self._reaching.discard(call)
 
     async def _until(
         self,

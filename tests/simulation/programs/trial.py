@@ -172,6 +172,9 @@ class Trial:
             self._settle_doubt(pause.remedy)
         elif pause.reason == "approval":
             self._approve(pause)
+        elif pause.reason == "finished" and self._outside.changed:
+            oracle.require_one_path_so_far()
+            return "finished"  # It was killed just as it had, and so does no new work.
         elif pause.reason == "changed" and (self._outside.changed or oracle.misled):
             if not self._say_renamed(pause.remedy):
                 oracle.require_one_path_so_far()
@@ -187,7 +190,8 @@ class Trial:
     def _settle_doubt(self, remedy):
         done, not_done = _commands(remedy)[:2]
         if not (intent := self._look().intents.get(done[done.index("--step") + 1])):
-            return self._oracle.require(False, f"Not in doubt: {done}")
+            answered = self.program.read_only  # For `apply`, since the job paused.
+            return self._oracle.require(answered, f"Not in doubt: {done}")
         token = self._oracle.done.get(intent.payload.key)
         return self._type([*done, "--result", f'"{token}"'] if token else not_done)
 
