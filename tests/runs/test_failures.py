@@ -251,6 +251,29 @@ def test_erasure_reaches_a_failure_that_held_the_fact(state, cut_off, tmp_path):
         work(run)
 
 
+@pytest.mark.parametrize("finishes_later", [False, True])
+def test_erasure_reaches_the_error_that_ended_a_run(state, tmp_path, finishes_later):
+    def check():
+        raise ValueError(state.memory.release_state_for_use("address").value)
+
+    state.memory.put("address", "9 Dock Road", source="form")
+    with pytest.raises(ValueError, match="Dock Road"), state.run("r") as run:
+        run.step("check", check)
+    with pytest.raises(ValueError, match="invalid literal"), state.run("other") as run:
+        run.step("count", int, "many")
+    if finishes_later:
+        with state.run("r") as run:
+            run.step("check", int)
+    assert "Dock Road" in cli("logs", "r").stdout
+    state.erase("address")
+    state.close()
+    assert "Dock Road" not in cli("logs", "r").stdout + cli("audit", "r").stdout
+    assert "has failed: 'count#1' failed" in cli("logs", "other").stdout
+    cli("verify")
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert [path for path in files if b"Dock Road" in path.read_bytes()] == []
+
+
 class Busy(Exception):
     def __init__(self, **headers):
         self.response = SimpleNamespace(

@@ -191,6 +191,8 @@ class RunState(Stored, frozen=True):
     mirrored: bool = False
     """The run's own stream now has every result that was committed to `main`."""
     thinned: bool = False
+    erasures: int = 0
+    """How many have reached the run. Compaction drops the messages from before the last."""
 
 
 class Attempt(Stored, frozen=True):

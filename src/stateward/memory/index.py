@@ -173,14 +173,7 @@ class Index(Base):
                 )
                 self._fell()
             case RunState():
-                header = record.header
-                row = (payload.series, payload.status, header.time, encode(header.actor))
-                self._rows(
-                    "REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?)",
-                    (record.run, *row, record.salt, encode(payload)),
-                )
-                if payload.mirrored:
-                    self._rows("DELETE FROM outbox WHERE run = ?", (record.run,))
+                self._note_run(record)
             case kinds.Result():
                 self._rows(
                     "INSERT INTO outbox VALUES (?, ?, ?)",
@@ -265,6 +258,29 @@ class Index(Base):
         rows = self._rows("SELECT number FROM applied WHERE session = ?", (session,))
         return int(rows[0][0]) if rows else 0
 
+    def _note_run(self, record: Record[RunState]) -> None:
+        state, header, encode = record.payload, record.header, msgspec.json.encode
+        before = self.run(record.run) if state.erasures else None
+        row = (state.series, state.status, header.time, encode(header.actor))
+        self._rows(
+            "REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?)",
+            (record.run, *row, record.salt, encode(state)),
+        )
+        if state.mirrored:
+            self._rows("DELETE FROM outbox WHERE run = ?", (record.run,))
+        if before and before.state.erasures < state.erasures:
+            query = "SELECT rowid, record FROM trail WHERE run = ?"
+            for rowid, line in self._rows(query, (record.run,)):
+                if self._has_erased_message(decode_record(line)):
+                    self._rows("DELETE FROM trail WHERE rowid = ?", (rowid,))
+                    self.db.scrub_due = True
+
+    def _has_erased_message(self, record: Record[Any]) -> bool:
+        state = record.payload
+        if not (isinstance(state, RunState) and state.message and (row := self.run(record.run))):
+            return False
+        return state.erasures < row.state.erasures
+
     def judge(self) -> Callable[[Record[Any]], Keep]:
         """Live: each key's newest version, those it contests, and all of their ancestors."""
         heads = set(self._rows("SELECT key, generation FROM heads"))
@@ -300,7 +316,9 @@ class Index(Base):
                     return "live" if live else "history"
             if record.salt in salts:
                 return "live"
-            return "drop" if isinstance(record.payload, kinds.Result) else "history"
+            if isinstance(record.payload, kinds.Result) or self._has_erased_message(record):
+                return "drop"
+            return "history"
 
         return keep
 

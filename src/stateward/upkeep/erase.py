@@ -3,11 +3,13 @@
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from stateward.engine import Engine
 from stateward.errors import StateNotFoundError
 from stateward.log.compaction import compact, is_compact
 from stateward.log.log import MAIN
-from stateward.log.records import Record, Withdrawal
+from stateward.log.records import Record, RunState, Withdrawal
 from stateward.memory.client import default_caller
 from stateward.memory.index import Index
 from stateward.runs import retention
@@ -42,6 +44,7 @@ def erase(engine: Engine, key: str, progress: Progress | None = None) -> int:
         past = [record for commit in attempt.stream.history() for record in commit.records]
         if retention.depends_on([*attempt.fold.results.values(), *past], pins):
             attempt.lease.take(upkeep=True)
+            attempt.lease.mark(_without_message)  # First: after a kill, the run is found again.
             attempt.writer.commit(partial(retention.erase, attempt, key, pins, past))
             attempt.lease.mark(lambda state: state)
             compact(log, attempt.stream.name, RunFold)
@@ -52,3 +55,9 @@ def erase(engine: Engine, key: str, progress: Progress | None = None) -> int:
     drop_history(engine, f"the erased values of {key!r}")
     require_no_copy(engine, key)
     return holders
+
+
+def _without_message(state: RunState) -> RunState:
+    """The error or pause with which an attempt ended may quote the value."""
+    message = state.message and "Its message was erased."
+    return replace(state, message=message, erasures=state.erasures + 1)
