@@ -1,4 +1,6 @@
 from contextlib import contextmanager
+from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -236,3 +238,22 @@ def test_a_secret_in_an_error_is_not_stored(monkeypatch):
         == "'charge#1' failed with OSError: 401 for *** at https://***@bank.example/"
     )
     assert b"s3cr3t" not in Path(".stateward/state.db").read_bytes()
+
+
+@dataclass
+class Paid:
+    total: Decimal
+
+
+def test_a_result_given_by_hand_becomes_the_declared_type(state):
+    def pay(idempotency_key) -> Paid:
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError), state.run("r") as run:
+        run.effect("pay", pay)
+    cli("resolve", "r", "--done", "--result", '{"sum": 1}')
+    with pytest.raises(RunPausedError, match="`total`"), state.run("r") as run:
+        run.effect("pay", pay)
+    cli("resolve", "r", "--step", "pay", "--correct", "--done", "--result", '{"total": "2.50"}')
+    with state.run("r") as run:
+        assert run.effect("pay", pay) == Paid(Decimal("2.50"))

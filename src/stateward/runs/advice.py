@@ -81,7 +81,8 @@ class Advice:
         return self.pause(
             "in_doubt",
             f"the effect {intent.step!r} is in doubt. {why}",
-            f"Find out whether it happened, and say so with one of:\n  {done}\n  {undone}",
+            f"Find out whether it happened, and say so with one of:\n  {done}\n  {undone}\n"
+            "If the code uses what it returned, add --result JSON to the first.",
         )
 
     def try_again(self, step: str) -> str:

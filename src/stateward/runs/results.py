@@ -10,8 +10,10 @@ from stateward.log.log import Log
 from stateward.log.records import Result
 from stateward.values import NULL, dumps, encode, loads, rebuild
 from stateward.values.classes import Classes
-from stateward.values.declared import return_type
+from stateward.values.declared import classes_in, return_type
+from stateward.values.objects import holds_data
 from stateward.values.packing import Packer, read_tree
+from stateward.values.reading import convert
 from stateward.values.references import MissingSecretError, Secrets
 
 
@@ -54,9 +56,23 @@ def decode_result(
         return None
     kinds: set[str] = set()
     tree = read_tree(result.value, kinds)
+    if returns is None and tree is not None and result.settled_by not in ("", "probe"):
+        return _as_annotated(loads(result.value, secrets), function)
     if not (kinds or result.typed) and returns is None:
         return tree
     # Format 1 stored an object as its bare fields, from which the annotation makes it again.
     bare = result.typed and "object" not in kinds and returns is None
     declared = return_type(function) if bare else returns
     return rebuild(tree, declared, Classes(returns, function), secrets)
+
+
+def _as_annotated(answer: Any, function: Callable[..., Any]) -> Any:
+    """A person's answer is JSON, and the code expects what the function would have returned."""
+    declared = return_type(function)
+    classes = classes_in(declared) - {object}
+    try:
+        return convert(answer, declared) if classes else answer
+    except InvalidInputError:
+        if any(map(holds_data, classes)):
+            raise
+        return answer  # No JSON can stand for such a class, so another answer would not help.
