@@ -126,3 +126,11 @@ def test_a_pause_is_not_taken_for_a_failure(job):
     step("check", "touch out", "--path", "out")
     effect("deploy")
     assert lines("done") == ["deploy"]
+
+
+def test_a_pause_does_not_offer_to_run_one_step_of_a_script():
+    text = "step send --effect -- false; step send --effect -- false"
+    paused = script(text, status=75)
+    assert "stateward step" not in paused.stderr
+    assert "starting the run 'r' again" in paused.stderr
+    assert "start the run 'r' again" in cli("resolve", "r", "--not-done").stderr

@@ -15,6 +15,7 @@ from stateward.errors import InvalidInputError
 from stateward.runs.attempt import Attempt
 from stateward.runs.internal import InternalRun
 from stateward.runs.manager import Opening
+from stateward.shell.caller import Caller
 from stateward.shell.command import Command, CommandStep
 from stateward.shell.local import Notes
 from stateward.shell.script import Script
@@ -60,6 +61,8 @@ def command(
     step = _checked(**options)
 
     def again(name: str) -> str:
+        if (origin := Caller().origin) and origin.name:
+            return ""  # This one command would go on without the script's other steps.
         flags = [word for path in step.paths for word in ("--path", path)]
         flags += [f"--{key}={options[key]}" for key in ("every", "probe") if options[key]]
         flags += [f"--{key}" for key in ("effect", "idempotent") if options[key]]
