@@ -352,8 +352,9 @@ class Application:
             )
 
     def refuse(self, error: Exception, consequence: str) -> None:
-        ours = isinstance(error, StatewardError)
-        self.report.refused.append(storable(f"{error if ours else summary(error)} {consequence}"))
+        why = str(error) if isinstance(error, StatewardError) else summary(error)
+        stop = "." * why[-1:].isalnum()
+        self.report.refused.append(storable(f"{why}{stop} {consequence}"))
         if self.report.exit_status in (0, StateUnavailableError.exit_status):
             self.report.exit_status = getattr(error, "exit_status", 1)
 
