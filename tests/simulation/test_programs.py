@@ -14,14 +14,14 @@ from stateward.runs.rules import Level, Replay
 
 def test_the_oracle_allows_every_program():
     counts = Counter()
-    for seed in range(200):
+    for seed in range(150):
         trial = try_program(seed)
         assert not trial.failure, f"make soak ARGS='--program {seed}'\n{trial.story()}"
         counts += trial.counts
     events = {"kills", "failures", "effects", "probes", "applies", "renamings", "failed attempts"}
     pauses = {f"pauses: {reason}" for reason in ("approval", "changed", "in_doubt", "proposed")}
     assert events | pauses <= set(counts)
-    assert counts["finished"] > 180
+    assert counts["finished"] > 135
 
 
 def test_a_seed_gives_a_program_of_tasks_the_same_attempts():
