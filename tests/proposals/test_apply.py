@@ -362,3 +362,16 @@ def test_a_file_as_windows_saves_it_or_a_kill_leaves_it():
     Path("p.jsonl").write_bytes(b"\xef\xbb\xbf" + text + whole[:40])
     report = cli_json(*APPLY)
     assert (report["facts"], len(report["warnings"])) == (["answer", "later"], 1)
+
+
+def test_erasure_reaches_the_error_of_an_effect_that_apply_performed():
+    cli("state", "save", "word", "--source", "form", input='"boom"')
+    with job() as state, state.run("r") as run:
+        text = run.step("read", lambda: run.memory.release_state_for_use("word").value)
+        run.propose("post", "note", {"text": text})
+    Path("kinds.py").write_text(KINDS.replace('"the reply was lost"', "note.text"))
+    cli(*APPLY, status=1)
+    assert "boom" in cli("logs", "--all").stdout
+    cli("state", "erase", "word")
+    logged = cli("logs", "--all").stdout
+    assert "boom" not in logged and "'post#1' of the run 'r' failed" in logged

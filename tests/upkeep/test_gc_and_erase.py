@@ -255,3 +255,21 @@ def test_erasure_finds_a_value_in_an_effect_that_outlived_a_redo():
         state.gc(older_than=0)
         state.erase("address")
     assert b"Secret Lane" not in on_disk(".stateward")
+
+
+@pytest.mark.parametrize("kind", ["step", "effect"])
+@pytest.mark.parametrize("collected", [False, True])
+def test_erasure_reaches_an_error_that_is_to_be_tried_again(kind, collected):
+    def check(idempotency_key=""):
+        raise OSError(state.memory.release_state_for_use("address").value)
+
+    with stateward.open() as state:
+        state.memory.put("address", "9 Dock Road", source="form")
+        with pytest.raises(OSError, match="Dock Road"), state.run("r") as run:
+            getattr(run, kind)("check", check)
+        if collected:
+            state.gc(older_than=0)
+        assert "Dock Road" in cli("logs", "--all").stdout
+        state.erase("address")
+    assert "Dock Road" not in cli("logs", "--all").stdout
+    cli("verify")

@@ -104,6 +104,8 @@ class Application:
         self._dry_run = dry_run
         self._again = f"Then apply the proposals again:\n  {command}"
         self._effects = 0
+        self._audited: dict[str, str] = {}
+        """What the audit keeps of a refusal whose own words may quote a fact."""
         self.report = Report()
 
     def apply(self, data: bytes | Path, where: str) -> Report:
@@ -308,6 +310,9 @@ class Application:
                 )
             except Exception as error:
                 self.refuse(error, f"The effect {step!r} failed, and none after it was begun.")
+                # The error itself is in the run, where an erasure reaches it.
+                audited = f"The effect {step!r} of the run {attempt.name!r} failed."
+                self._audited[self.report.refused[-1]] = audited
                 return self._held_back()
         return None
 
@@ -360,7 +365,8 @@ class Application:
 
     def _audit_refusals(self, file: str) -> None:
         """Once for each file and reason."""
-        event = kinds.Event("proposals_refused", dumps({"file": file, "why": self.report.refused}))
+        why = [self._audited.get(refusal, refusal) for refusal in self.report.refused]
+        event = kinds.Event("proposals_refused", dumps({"file": file, "why": why}))
         once = "refused-" + sha256(bytes(event.data)).hexdigest()[:16]
         records = [Record(event), Record(kinds.Applied({once: 1}))]
         if self._gate.main.append(lambda: [] if self._gate.index.applied(once) else records):

@@ -175,7 +175,8 @@ class Effect:
         if not seen:
             raise changes.changed(steps, call, level, EFFECTS)
         if earlier and not answered:
-            went = f"It failed with {seen.payload.summary}, and the run went on without it"
+            error = seen.payload.summary.rstrip(".")
+            went = f"It failed with {error}, and the run went on without it"
             raise steps.advice.in_doubt(earlier, f"{went}, to {level.missing(EFFECTS)!r}.")
         failure = replace(seen.payload, doubt=False, settled_by=seen.payload.settled_by or "probe")
         records = [self._attempt.make(failure, call.step), *self._key_record()]
@@ -190,7 +191,7 @@ class Effect:
             if self._idempotent:
                 return None
             assert earlier
-            stopped = earlier.payload.stopped
+            stopped = earlier.payload.stopped.rstrip(".")
             why = f"It failed with {stopped}" if stopped else "Its process ended with no result"
             raise advice.in_doubt(earlier, f"{why}, and it has no probe.")
         while True:

@@ -13,6 +13,9 @@ NOT_DONE = "the effect said that it was not done"
 ANSWERED_NOT_DONE = "not done"
 """The reason of a `Forget` by which a person says so."""
 
+ERASURE = "erasure"
+"""The reason of a `Forget` after which no earlier error may stay in the history."""
+
 UNKNOWN = "?"
 """Stands for a digest of arguments that the log no longer has."""
 
@@ -171,7 +174,7 @@ class RunFold(Fold):
             self._last_checkpoint = max(self.checkpoints, default=-1)
         for ref in forget.attachments:
             self.attachments.pop(ref, None)
-        if forget.touched or forget.loose:
+        if forget.touched or forget.loose or forget.reason == ERASURE:
             self.traces.append(record)
 
     def by_call(self) -> list[dict[str, Record[Any]]]:
@@ -206,15 +209,18 @@ class RunFold(Fold):
         live = {record.salt for table in tables for record in table.values()}
         live.update(record.salt for record in (*self.traces, self.attempt) if record)
         asked = set(self.approvals)
-        erased = any(r.payload.erased for t in (self.results, self.failures) for r in t.values())
+        erasures = (r.header.position for r in self.traces if r.payload.reason == ERASURE)
+        erased_at = max(erasures, default=0)
 
         def keep(record: Record[Any]) -> Keep:
             if record.salt in live:
                 return "live"
             if isinstance(record.payload, kinds.Approval):
                 return "history" if record.step in asked else "drop"
-            if isinstance(record.payload, kinds.Intent) and record.payload.stopped and erased:
-                return "drop"
+            match record.payload:
+                # A failure's facts are how an erasure finds the run, whose status may quote it.
+                case kinds.Intent(stopped=held) | kinds.Failure(relied=held) if held:
+                    return "drop" if record.header.position < erased_at else "history"
             return "drop" if isinstance(record.payload, _HOLD_VALUES) else "history"
 
         return keep

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from stateward.log.records import Checkpoint, Event, Failure, Forget, Pin, Proposal, Record, Result
 from stateward.runs.attempt import Attempt
 from stateward.runs.checkpoints import materialise
+from stateward.runs.fold import ERASURE
 from stateward.runs.recorded import Recorded
 from stateward.runs.rewind import checkpoints_over
 from stateward.values import NULL, loads
@@ -91,8 +92,10 @@ def erase(
     outcomes: list[Record[Any]] = [*fold.results.values(), *fold.failures.values()]
     work = [*outcomes, *fold.proposals.values(), *fold.checkpoints.values()]
     # A failure that was tried again may have carried the value to the calls after it.
-    work += [r for r in past if isinstance(r.payload, Failure) and r.salt in fold.order]
-    holders = [record for record in work if depends_on([record], pins)]
+    failed = [r for r in past if isinstance(r.payload, Failure) and depends_on([r], pins)]
+    holders = [r for r in (*work, *failed) if r.salt in fold.order and depends_on([r], pins)]
+    if archived := [r.header.position for r in failed if r.salt not in fold.order]:
+        holders += [record for record in work if record.header.position >= archived[0]]
     first = min((fold.order[record.salt] for record in holders), default=len(fold.order))
     # What was read between steps, or came from another run, could have reached any step.
     unplaced = [record for record in past if isinstance(record.payload, Event | Forget)]
@@ -108,7 +111,7 @@ def erase(
     numbers = [r.payload.number for r in later(fold.checkpoints.values())]
     numbers += checkpoints_over(fold, steps)
     forget = Forget(
-        "erasure",
+        ERASURE,
         tuple(step for step in (*steps, *fold.progress) if step not in fold.intents),
         tuple(number for number in fold.checkpoints if numbers and number >= min(numbers)),
         attachments=tuple(
@@ -119,7 +122,7 @@ def erase(
     # An effect is found by the step round it, and a doubt must not keep the error's words.
     recorded = Recorded(fold)
     calls = [fold.calls[s] for s in steps if s in fold.calls and any(recorded.effects_in(s))]
-    stopped = [r for r in later(fold.intents.values()) if r.payload.stopped]
+    stopped = [r for r in fold.intents.values() if r.payload.stopped]
     return [
         attempt.make(forget),
         *(attempt.make(r.payload, r.step) for r in calls),
