@@ -124,6 +124,13 @@ def test_a_proposal_that_was_not_done_is_still_applied(state):
     assert ship.done == 1
 
 
+def test_a_declined_proposal_is_not_proposed_again_under_a_new_name(state):
+    assert proposing(state, raising(EffectNotDoneError()))().exit_status
+    job = stateward.open(proposals="again.jsonl")
+    with job, pytest.raises(RunPausedError, match="--renamed"), job.run("r") as run:
+        run.propose("send", "ship", {})
+
+
 def test_applying_again_lets_go_of_no_call(state):
     apply = proposing(state, raising(EffectNotDoneError()))
     assert [bool(apply().exit_status) for _ in range(2)] == [True, False]

@@ -186,15 +186,15 @@ class RunFold(Fold):
         """Whether the call has changed the outside world, may have, or has asked to."""
         if result := self.results.get(step):
             return result.payload.effect
-        return step in self.intents or (step in self.proposals and step not in self.failures)
+        return step in self.intents or step in self.proposals  # `apply` retries a declined one.
 
     def has_effects(self) -> bool:
         return any(map(self.is_effect, (*self.results, *self.intents, *self.proposals)))
 
     def declined(self) -> dict[str, Record[kinds.Failure]]:
         """The effects that are known not to have been done."""
-        failures = self.failures.items()
-        return {s: r for s, r in failures if r.payload.effect and not self.is_effect(s)}
+        failures = (item for item in self.failures.items() if item[1].payload.effect)
+        return {s: r for s, r in failures if s not in self.results and s not in self.intents}
 
     def judge(self) -> Callable[[Record[Any]], Keep]:
         tables: list[dict[Any, Record[Any]]] = [
