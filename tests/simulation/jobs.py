@@ -98,6 +98,8 @@ class Job:
         if ttl:
             token.expires = self.process.now() + ttl
         self.model.tokens[value] = token
+        if self.journal:
+            self.model.proposed.add(key)
         self.process.note(f"writes {value}: {key} from {token.source} {token.parents}")
         return value, token.source
 
@@ -106,7 +108,9 @@ class Job:
         parents = [fact for fact in self.seen[-3:] if dice.random() < 0.4]
         ttl = dice.choice([None] * 6 + [20, 1000])
         expected = dice.choice([None, None, model.generation(key, start)])
-        value, source = self.token(key, parents, ttl, expected=expected)
+        # In a read-only job, that number may stand for its own proposal, wherever that lands.
+        unsure = self.journal and key in model.proposed
+        value, source = self.token(key, parents, ttl, expected=None if unsure else expected)
         try:
             fact = self.memory.put(
                 key, value, source=source, ttl=ttl, derived_from=parents, if_generation=expected

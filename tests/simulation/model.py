@@ -35,6 +35,7 @@ class Model:
         self._fail = fail
         self.position = 0
         self.tokens = {}
+        self.proposed = set()
         self.versions = defaultdict(list)
         """For each key, its tokens by generation."""
         self.changes = defaultdict(list)
