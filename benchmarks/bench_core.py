@@ -16,9 +16,10 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from common import slices
+from common import keyed, slices
 
 STEPS = 1000
+KEY = ", with a key"
 
 
 # Each engine returns a function that does the work. Given `stop`, that leaves the process before
@@ -156,6 +157,8 @@ ENGINES = {
     "bare sqlite3, short WAL": bare_tuned,
     "Stateward, steps": stateward_steps,
     "Stateward, checkpoints": stateward_checkpoints,
+    f"Stateward, steps{KEY}": stateward_steps,
+    f"Stateward, checkpoints{KEY}": stateward_checkpoints,
     "LangGraph": langgraph,
     "LangGraph, DeltaChannel": langgraph_delta,
     "DBOS, WAL": dbos,
@@ -195,6 +198,11 @@ def megabytes(folder):
 
 
 def measure(engine):
+    with keyed(engine.endswith(KEY)):
+        return figures_of(engine)
+
+
+def figures_of(engine):
     def run(folder, mode):
         return float(spawn(folder, sys.executable, os.path.abspath(__file__), engine, mode))
 
@@ -236,22 +244,18 @@ def start_up():
     return [statistics.median(times[name]) for name in commands]
 
 
-def main():
+def ratios(table, key):
     import zstandard
 
-    rounds = [{engine: measure(engine) for engine in ENGINES} for _ in range(3)]
-    table = {
-        engine: {name: statistics.median(r[engine][name] for r in rounds) for name in figures}
-        for engine, figures in rounds[0].items()
-    }
-    for engine, figures in table.items():
-        print(f"{engine:24}", "  ".join(f"{name} {value:8.3f}" for name, value in figures.items()))
-    floor, tuned, steps, checkpoints, plain, *_ = table.values()
-    peers = list(table.values())[4:]
+    floor, tuned = table["bare sqlite3"], table["bare sqlite3, short WAL"]
+    steps, checkpoints = table[f"Stateward, steps{key}"], table[f"Stateward, checkpoints{key}"]
+    peers = [figures for name, figures in table.items() if name.startswith(("Lang", "DBOS"))]
+    plain = table["LangGraph"]
     rate, took, resumed = "empty steps/s", "transcript, s", "start to resumed, s"
     zstd = len(zstandard.compress(json.dumps(slices(STEPS)).encode(), 3)) / 1e6
-    load, nothing = start_up()
-    for label, ratio in {
+    with keyed(bool(key)):
+        load, nothing = start_up()
+    return {
         "empty steps, against the fastest peer (target 2)": steps[rate]
         / max(p[rate] for p in peers),
         "empty steps, against bare sqlite3 (0.6, then 0.9)": steps[rate] / floor[rate],
@@ -261,9 +265,23 @@ def main():
         "resuming, against the fastest peer (4)": min(p[resumed] for p in peers) / steps[resumed],
         "steps after gc, against zstd's size (at most 1.5)": steps["after gc, MB"] / zstd,
         "checkpoints after gc, likewise": checkpoints["after gc, MB"] / zstd,
-        f"state load ({load * 1e3:.0f} ms), against python -c pass (at most 8)": load / nothing,
-    }.items():
-        print(f"{ratio:6.2f}x  {label}")
+        "state load, against python -c pass (at most 8)": load / nothing,
+        "state load, in ms": load * 1e3,
+    }
+
+
+def main():
+    rounds = [{engine: measure(engine) for engine in ENGINES} for _ in range(3)]
+    table = {
+        engine: {name: statistics.median(r[engine][name] for r in rounds) for name in figures}
+        for engine, figures in rounds[0].items()
+    }
+    for engine, figures in table.items():
+        print(f"{engine:35}", "  ".join(f"{name} {value:8.3f}" for name, value in figures.items()))
+    plain, sealed = ratios(table, ""), ratios(table, KEY)
+    print(f"{'plain':>7}{'with a key':>12}")
+    for label in plain:
+        print(f"{plain[label]:7.2f}{sealed[label]:12.2f}  {label}")
 
 
 if __name__ == "__main__":

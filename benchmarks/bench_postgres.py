@@ -2,11 +2,15 @@
 
 Every step is committed before the next begins. Concurrent runs are threads of one process, over a
 pool of 16 connections. Figures are medians of three, and include starting and finishing each run.
+A fan-out is one run that does 64 steps at once, waits for all, and does that again: by `run.map`,
+by `Send`, and in DBOS by gathering async steps, which spares it the polling of its queues.
 Round trips are counted by a proxy, as the difference between a long run and a short one.
 
 Needs the `bench` extra and `make tools`.
 """
 
+import asyncio
+import operator
 import os
 import statistics
 import sys
@@ -16,11 +20,13 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
+from common import keyed
 from dbos import DBOS, SetWorkflowID
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.graph import END, START, StateGraph
+from langgraph.types import Send
 from psycopg.rows import dict_row
 from psycopg_pool import ConnectionPool
 
@@ -32,15 +38,20 @@ from support.servers import Postgres
 
 STEPS = 960
 POOL = 16
+WIDTH = 64
 
 
 def increment(number):
     return number + 1
 
 
+def waves(steps):
+    return [range(first, first + WIDTH) for first in range(0, steps, WIDTH)]
+
+
 @contextmanager
-def ours(dsn):
-    with stateward.open(f"{dsn}?pool_size={POOL}") as state:
+def ours(dsn, key=False):
+    with keyed(key), stateward.open(f"{dsn}?pool_size={POOL}") as state:
 
         def work(name, steps):
             number = 0
@@ -49,12 +60,36 @@ def ours(dsn):
                     number = run.step("increment", increment, number)
             return number
 
-        yield work
+        def fan_out(name, steps):
+            with state.run(name) as run:
+                return sum(sum(run.map("one", increment, w, limit=WIDTH)) for w in waves(steps))
+
+        yield work, fan_out
+
+
+def ours_with_a_key(dsn):
+    return ours(dsn, key=True)
 
 
 class Count(TypedDict):
     number: int
     steps: int
+
+
+class Total(TypedDict):
+    total: Annotated[int, operator.add]
+    begun: int
+    steps: int
+
+
+def fan_out_graph():
+    def send(state):
+        numbers = range(state["begun"] - WIDTH, min(state["begun"], state["steps"]))
+        return [Send("one", number) for number in numbers] or END
+
+    graph = StateGraph(Total).add_node("wave", lambda s: {"begun": s["begun"] + WIDTH})
+    graph.add_node("one", lambda number: {"total": increment(number)})
+    return graph.add_edge(START, "wave").add_conditional_edges("wave", send).add_edge("one", "wave")
 
 
 @contextmanager
@@ -74,7 +109,14 @@ def langgraph(dsn):
             start = {"number": 0, "steps": steps}
             return compiled.invoke(start, config, durability="sync")["number"]
 
-        yield work
+        def fan_out(name, steps):
+            config = {"configurable": {"thread_id": name}, "max_concurrency": WIDTH}
+            compiled = wide.compile(checkpointer=PostgresSaver(pool))
+            start = {"total": 0, "begun": 0, "steps": steps}
+            return compiled.invoke(start, config, durability="sync")["total"]
+
+        wide = fan_out_graph()
+        yield work, fan_out
 
 
 @contextmanager
@@ -94,11 +136,24 @@ def dbos(dsn):
         with SetWorkflowID(name):
             return workflow(steps)
 
+    @DBOS.step()
+    async def one(number):
+        return increment(number)
+
+    @DBOS.workflow()
+    async def wide(steps):
+        return sum([sum(await asyncio.gather(*map(one, wave))) for wave in waves(steps)])
+
+    async def named(name, steps):
+        with SetWorkflowID(name):
+            return await wide(steps)
+
     DBOS.launch()
-    try:
-        yield work
-    finally:
-        DBOS.destroy(destroy_registry=True)
+    with asyncio.Runner() as loop:
+        try:
+            yield work, lambda name, steps: loop.run(named(name, steps))
+        finally:
+            DBOS.destroy(destroy_registry=True)
 
 
 def rate(work, runs):
@@ -107,6 +162,12 @@ def rate(work, runs):
         start = time.perf_counter()
         assert list(threads.map(work, names, [steps] * runs)) == [steps] * runs
         return STEPS / (time.perf_counter() - start)
+
+
+def fan_out_rate(fan_out):
+    start = time.perf_counter()
+    assert fan_out(uuid.uuid4().hex, STEPS) == sum(map(increment, range(STEPS)))
+    return STEPS / (time.perf_counter() - start)
 
 
 def round_trips(work, proxy):
@@ -120,24 +181,27 @@ def round_trips(work, proxy):
 
 def measure(server, engine):
     server.sql(f"CREATE DATABASE {engine.__name__}")
-    with engine(server.dsn(database=engine.__name__)) as work:
+    with engine(server.dsn(database=engine.__name__)) as (work, fan_out):
         work("warm-up", 20)
+        fan_out("wide warm-up", WIDTH)
         rates = [statistics.median(rate(work, runs) for _ in range(3)) for runs in (1, 16)]
-    with Proxy(server.port) as proxy, engine(server.dsn(proxy.port, engine.__name__)) as work:
+        rates.append(statistics.median(fan_out_rate(fan_out) for _ in range(3)))
+    with Proxy(server.port) as proxy, engine(server.dsn(proxy.port, engine.__name__)) as (work, _):
         return *rates, round_trips(work, proxy)
 
 
 def main():
-    engines = {"Stateward": ours, "PostgresSaver": langgraph, "DBOS": dbos}
     with Postgres() as server, tempfile.TemporaryDirectory() as cache:
         os.environ["XDG_CACHE_HOME"] = cache
-        results = {name: measure(server, engine) for name, engine in engines.items()}
-    print(f"{'':14}{'steps/s, 1 run':>16}{'steps/s, 16 runs':>18}{'round trips a step':>20}")
-    for name, (one, many, trips) in results.items():
-        print(f"{name:14}{one:16,.0f}{many:18,.0f}{trips:20.2f}")
-    one, many, _ = results.pop("Stateward")
-    for name, peer in results.items():
-        print(f"Against {name}: {one / peer[0]:.1f}x and {many / peer[1]:.1f}x (target 1.5x)")
+        mine = {"Stateward": measure(server, ours), "with a key": measure(server, ours_with_a_key)}
+        peers = {"PostgresSaver": measure(server, langgraph), "DBOS": measure(server, dbos)}
+    print(f"{'steps/s':14}{'1 run':>10}{'16 runs':>10}{'fan-out':>10}{'round trips a step':>20}")
+    for name, (one, many, wide, trips) in (mine | peers).items():
+        print(f"{name:14}{one:10,.0f}{many:10,.0f}{wide:10,.0f}{trips:20.2f}")
+    print("Against the faster peer (targets 1.5, 1.5 and 5):")
+    for name, figures in mine.items():
+        ratios = (figures[at] / max(peer[at] for peer in peers.values()) for at in range(3))
+        print(f"{name:14}" + "".join(f"{ratio:9.1f}x" for ratio in ratios))
 
 
 if __name__ == "__main__":
