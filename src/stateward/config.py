@@ -2,6 +2,7 @@
 
 import os
 import re
+from sys import platform
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, field
@@ -161,13 +162,18 @@ def section(raw: Any, kind: type[T], where: str) -> T:
 
 def cache_folder(*parts: str) -> str:
     """A folder, private to this user, whose loss costs only time."""
-    import platformdirs
-
-    # On Windows, the library pays no heed to the variable.
-    root = os.path.join(os.getenv("XDG_CACHE_HOME") or platformdirs.user_cache_dir(), "stateward")
+    root = os.path.join(os.getenv("XDG_CACHE_HOME") or _usual_cache(), "stateward")
     os.makedirs(root, 0o700, exist_ok=True)
     os.makedirs(folder := os.path.join(root, *parts), exist_ok=True)
     return folder
+
+
+def _usual_cache() -> str:
+    if platform == "linux":  # Importing the library would take a tenth of a command's time.
+        return os.path.expanduser("~/.cache")
+    import platformdirs
+
+    return platformdirs.user_cache_dir()
 
 
 def _external_type(external: dict[str, str | int | bool]) -> str:

@@ -1,5 +1,6 @@
 """A long run that has not ended is kept on this machine, for the next command."""
 
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,8 @@ def kept():
 
 def contents(fold):
     tables = [*fold.by_call(), fold.checkpoints]
-    records = [(r.encode(), r.header) for table in tables for r in table.values()]
+    commit = attrgetter("format", "stream", "position", "time", "actor", "key")
+    records = [(r.encode(), commit(r.header)) for table in tables for r in table.values()]
     return records, fold.order, fold.beginnings, fold.cursor()
 
 

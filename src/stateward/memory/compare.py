@@ -1,6 +1,5 @@
 """The difference between two versions of a fact, both of which the gate has released."""
 
-import difflib
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +27,8 @@ def compare(history: Sequence[Finding], key: str, old: int, new: int) -> Compari
             raise StateNotFoundError(f"{key!r} has no generation {generation} to compare.")
         if versions[generation].status != "released":
             raise StateRefusedError(versions[generation].reason)
+    import difflib
+
     was, now = _lines(versions[old].value), _lines(versions[new].value)
     lines = difflib.unified_diff(was, now, f"generation {old}", f"generation {new}", lineterm="")
     return Comparison(key, old, new, list(lines))

@@ -3,7 +3,7 @@
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from stateward.log.cache import Cacheable
 from stateward.log.records import KINDS, Actor, Header, Record
@@ -13,20 +13,29 @@ WORTH_KEEPING = 100
 """Fewer commits than this are read about as quickly from the store."""
 
 
-class _Columns(Struct):
-    """A list of like things is decoded in one call."""
+class _Row(Struct, array_like=True, gc=False):
+    """A record, with the index of what it shares with most others."""
 
-    headers: list[Header]
-    payloads: dict[str, Raw]
-    rows: list[tuple[int, str, str, str, str]]
-    """For each record: the index of its header, and its kind, run, step and salt."""
+    shared: int
+    step: str
+    salt: str
+    position: int
+    time: float
 
 
-_PARTS: list[type[Struct]] = [*KINDS.values(), Header, Actor, _Columns]
+class _Table(Struct):
+    shared: list[tuple[str, str, int, str, Actor, str]]
+    """A kind and a run, and a commit's format, stream, actor and key."""
+    payloads: dict[str, bytes]
+    """For each kind, a list in JSON, which is decoded in one call."""
+    rows: list[_Row]
+
+
+_PARTS: list[type[Struct]] = [*KINDS.values(), Actor, _Row, _Table]
 
 
 class CachedRunFold(RunFold, Cacheable):
-    """It keeps every committed record, and so adds up to exactly what the store's would."""
+    """It keeps every committed record. Of the headers it leaves out what only the chain needs."""
 
     layout = repr([kind.__struct_fields__ for kind in _PARTS])
 
@@ -43,26 +52,32 @@ class CachedRunFold(RunFold, Cacheable):
         self._records.pop()
 
     def dump(self) -> bytes:
-        headers: list[Header] = []
+        shared: dict[tuple[str, str, int, str, Actor, str], int] = {}
         payloads: dict[str, list[Any]] = {}
         rows = []
         for record in self._records:
-            if not headers or headers[-1] is not record.header:
-                headers.append(record.header)
+            header = record.header
+            usual = record.kind, record.run, header.format, header.stream, header.actor, header.key
+            at = shared.setdefault(usual, len(shared))
+            rows.append(_Row(at, record.step, record.salt, header.position, header.time))
             payloads.setdefault(record.kind, []).append(record.payload)
-            rows.append((len(headers) - 1, record.kind, record.run, record.step, record.salt))
         if len(payloads.get("snapshot", ())) > (not self.cursor().complete):
             return b""  # A compaction came after it began, and may have erased what it holds.
-        encoded = {kind: Raw(msgspec.json.encode(each)) for kind, each in payloads.items()}
-        return msgspec.json.encode(_Columns(headers, encoded, rows))
+        encoded = {kind: msgspec.json.encode(each) for kind, each in payloads.items()}
+        return msgspec.msgpack.encode(_Table(list(shared), encoded, rows))
 
     def load(self, data: memoryview) -> None:
-        columns = msgspec.json.decode(data, type=_Columns)
+        table = msgspec.msgpack.decode(data, type=_Table)
         payloads = {
             kind: iter(msgspec.json.decode(each, type=list.__class_getitem__(KINDS[kind])))
-            for kind, each in columns.payloads.items()
+            for kind, each in table.payloads.items()
         }
-        for header, kind, run, step, salt in columns.rows:
-            record = Record(next(payloads[kind]), run, step, kind, salt)
-            record.header = columns.headers[header]
-            self.apply(record)
+        digests: list[str] = []
+        for row in table.rows:
+            kind, run, form, stream, actor, key = table.shared[row.shared]
+            record = Record(next(payloads[kind]), run, row.step, kind, row.salt)
+            record.header = Header(
+                form, "", stream, "", row.position, "", row.time, actor, digests, key
+            )
+            self._records.append(record)
+            RunFold.apply(self, record)

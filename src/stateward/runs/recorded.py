@@ -8,6 +8,7 @@ occurrence among equal calls.
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
 from hashlib import sha256
 from itertools import count
 from typing import Any
@@ -31,21 +32,29 @@ class Recorded:
         """None where the log no longer says. The next new call of that name is taken for it."""
         self.inside: dict[str, list[str]] = {}
         """The calls made directly in each step, and under "" those of the run's body."""
-        self._ids: dict[Identity, str] = {}
-        self._highest: dict[str, int] = {}
+        self._ids = {identity: step for step, identity in self.identities.items() if identity}
         self._tried: dict[str, int] = {}
+        self._earlier = list(self.identities)
         # Where two calls have one identity, a person has said that it is the renamed one's.
-        renamed = [step for step, record in fold.calls.items() if record.payload.path]
-        for step in (*self.identities, *renamed):
-            if identity := self.identities[step]:
+        for step, record in fold.calls.items():
+            if record.payload.path and (identity := self.identities[step]):
                 self._ids[identity] = step
         for step, identity in self.identities.items():
-            path = step.rpartition("#")[0]
-            self._highest[path] = max(number_of(step), self._highest.get(path, 0))
-            round_it = (s for s in enclosing(identity[0] if identity else path) if s != step)
-            within = next((s for s in round_it if s in self.identities), "")
+            within, path = "", identity[0] if identity else step.rpartition("#")[0]
+            if "/" in path:
+                round_it = (s for s in enclosing(path) if s != step)
+                within = next((s for s in round_it if s in self.identities), "")
             self.inside.setdefault(within, []).append(step)
-        self.next_turn = count(max(map(self.turn, self.identities), default=0) + 1).__next__
+        outcomes = (fold.results | fold.failures).values()
+        self.next_turn = count(max([r.payload.turn for r in outcomes], default=0) + 1).__next__
+
+    @cached_property
+    def _highest(self) -> dict[str, int]:
+        highest: dict[str, int] = {}
+        for step in self._earlier:
+            path = step.rpartition("#")[0]
+            highest[path] = max(number_of(step), highest.get(path, 0))
+        return highest
 
     def find(self, identity: Identity) -> str:
         """The id of a call that is recorded, or that this attempt has made."""
@@ -118,6 +127,8 @@ class Recorded:
         return None
 
     def exists(self, step: str) -> bool:
+        if step in self.fold.results:
+            return True
         return bool(self.record(step) or any(map(self.exists, self.inside.get(step, ()))))
 
     def place(self, step: str) -> int:
@@ -183,6 +194,8 @@ def outermost(step: str) -> tuple[str, int]:
 
 
 def digest_of(payload: Any) -> str:
+    if type(payload) is kinds.Result and not payload.erased:  # Nearly all are, and `match` is slow.
+        return payload.arguments
     match payload:
         case kinds.Proposal(kind, arguments):
             return fingerprint([kind, loads(arguments)])

@@ -154,7 +154,6 @@ class Level:
         """For a script's process, which is told how far the script has come before its one call."""
         recorded = self._recorded
         self.counts[kind] = occurrence - 1
-        self._expect()
         self.effects = OrderedDict.fromkeys(unreached_effects)
         # A command that has only failed may be mended, as rule 4 allows a Python run.
         calls = self.unreached.get(kind[0], OrderedDict())

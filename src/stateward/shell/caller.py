@@ -4,14 +4,12 @@ import os
 import re
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING
+from pathlib import Path
+from sys import platform
 
 from msgspec import Struct
 
 from stateward.values import fingerprint
-
-if TYPE_CHECKING:
-    from psutil import Process
 
 _SHELL = r"-?(a|ba|da|k|mk|z|fi|c|tc)?sh[\d.]*|busybox|pwsh|powershell"
 # These start the command that they are given, and decide nothing.
@@ -59,37 +57,49 @@ class Caller:
         with suppress(psutil.Error):
             if shell := self._found[2]:
                 own = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
-                others = (child for child in shell.children() if child.pid not in own)
+                others = (c for c in psutil.Process(shell).children() if c.pid not in own)
                 return any(child.status() != psutil.STATUS_ZOMBIE for child in others)
         return False
 
     @cached_property
-    def _found(self) -> "tuple[str, list[str], Process | None]":
-        import psutil
-
-        with suppress(psutil.Error):
-            process = psutil.Process().parent()
-            while process and re.fullmatch(_WRAPPER, _program(process)):
-                process = process.parent()
-            if process and re.fullmatch(_SHELL, _program(process)):
-                words = process.cmdline()
-                with suppress(psutil.AccessDenied):
-                    # A subshell is a copy of its shell, with the same command line.
-                    while (outer := process.parent()) and outer.cmdline() == words:
-                        process = outer
-                return f"{process.pid}.{_started(process)}", words, process
-        return "", [], None
+    def _found(self) -> tuple[str, list[str], int]:
+        process = _process(os.getppid())
+        while process and re.fullmatch(_WRAPPER, _program(process)):
+            process = _process(process.parent)
+        if not (process and re.fullmatch(_SHELL, _program(process))):
+            return "", [], 0
+        # A subshell is a copy of its shell, with the same command line.
+        while (outer := _process(process.parent)) and outer.words == process.words:
+            process = outer
+        return f"{process.pid}.{process.started}", process.words, process.pid
 
 
-def _program(process: "Process") -> str:
-    return os.path.basename((process.cmdline() or [""])[0]).removesuffix(".exe")
+class _Process(Struct):
+    pid: int
+    parent: int
+    started: str
+    words: list[str]
 
 
-def _started(process: "Process") -> str:
-    """On Linux by the kernel's ticks, since the time of day that psutil gives moves with NTP."""
-    with suppress(OSError), open(f"/proc/{process.pid}/stat", "rb") as status:
-        return status.read().rpartition(b") ")[2].split()[19].decode()
-    return f"{process.create_time():.2f}"
+def _program(process: _Process) -> str:
+    return os.path.basename((process.words or [""])[0]).removesuffix(".exe")
+
+
+def _process(pid: int) -> _Process | None:
+    """Linux is asked directly: psutil is slow to import, and its start times move with NTP."""
+    if platform == "linux":
+        with suppress(OSError):
+            status = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+            line = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).removesuffix("\0")
+            return _Process(pid, int(status[1]), status[19].decode(), line.split("\0"))
+        return None
+    import psutil
+
+    with suppress(psutil.Error, ValueError):
+        found = psutil.Process(pid)
+        parent = above.pid if (above := found.parent()) else -1
+        return _Process(pid, parent, f"{found.create_time():.2f}", found.cmdline())
+    return None
 
 
 def _script_in(words: list[str]) -> tuple[str, list[str]]:

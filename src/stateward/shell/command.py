@@ -83,7 +83,8 @@ class CommandStep:
         return commits.give_way(self._attempt, self._pin)
 
     def perform(self) -> None:
-        turn = self._turn = self._script.next_turn(self._kind, self._command.effect)
+        recorded = self._run.replay.recorded
+        turn = self._turn = self._script.next_turn(self._kind, self._command.effect, recorded)
         self._script.note(turn, "begun")
         try:
             self._hold_commit()
@@ -100,7 +101,8 @@ class CommandStep:
         replay, call = self._run.replay, (*turn.kind, turn.occurrence)
         step = replay.recorded.find(call)
         is_new = step not in fold.results and (step not in fold.intents or step in fold.failures)
-        unreached = self._script.unreached_effects() if command.effect and is_new else []
+        is_new_effect = command.effect and is_new
+        unreached = self._script.unreached_effects(replay.recorded) if is_new_effect else []
         replay.body.take_up(turn.kind, turn.occurrence, unreached)
         if not step:
             self._script.sign(command.name)

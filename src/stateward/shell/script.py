@@ -72,7 +72,7 @@ class Script:
         made = [turn.kind for turn in self._ended()]
         return bool(made) and kind not in made and not self.caller.is_typing
 
-    def next_turn(self, kind: Kind, effect: bool) -> Turn:
+    def next_turn(self, kind: Kind, effect: bool, recorded: Recorded) -> Turn:
         turns, turn = self._ended(), Turn(kind, 1, self.caller.shell, effect)
         if (at := _last(turns, kind)) is None:
             return turn
@@ -80,7 +80,6 @@ class Script:
         if last.stage == "done":
             turn.occurrence += last.shell == turn.shell and _is_in_retry_loop(turns, at)
             return turn
-        recorded = Recorded(self._attempt.fold)
         step = recorded.find((*kind, last.occurrence))
         stays = step and recorded.has_failed(step) and recorded.is_followed(step)
         is_spent = last.tries >= last.recorded_tries or any(t.effect for t in turns[at + 1 :])
@@ -96,9 +95,9 @@ class Script:
             event = Event("script", dumps(msgspec.structs.asdict(origin)))
             self._attempt.writer.owe(self._attempt.make(event, name))
 
-    def unreached_effects(self) -> list[str]:
+    def unreached_effects(self, recorded: Recorded) -> list[str]:
         """Those of an earlier attempt of this script. Waits for its steps that run side by side."""
-        began, recorded = time.monotonic(), Recorded(self._attempt.fold)
+        began = time.monotonic()
         while missing := self._unreached(recorded):
             patience = _MOST_PATIENCE if self.caller.has_company() else _LEAST_PATIENCE
             if time.monotonic() - began > patience:
