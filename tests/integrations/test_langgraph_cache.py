@@ -83,7 +83,7 @@ def test_a_later_job_reads_only_the_end_and_leaves_nothing_readable(key, decoded
     assert reloaded() == written
     written = talk(22)
     assert reloaded() == written
-    assert min(decoded) > 40
+    assert min(decoded) > 20
     assert [b"confidential" in file.read_bytes() for file in kept()] == [False]
 
 

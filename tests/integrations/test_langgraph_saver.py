@@ -458,7 +458,7 @@ def test_a_long_thread_on_a_remote_store_is_packed_and_keeps_its_history():
     store = SqliteStore("state.db")
     store.guarantees = Guarantees(local=False)
     builder = chain(lambda state: {"log": [len(state["log"])]})
-    builder.add_conditional_edges("n0", lambda state: "n0" if len(state["log"]) < 270 else END)
+    builder.add_conditional_edges("n0", lambda state: "n0" if len(state["log"]) < 510 else END)
     with closing(store), stateward.open(store) as state:
         builder.compile(StatewardSaver(state)).invoke(
             {"log": []}, THREAD | {"recursion_limit": 999}
@@ -466,7 +466,7 @@ def test_a_long_thread_on_a_remote_store_is_packed_and_keeps_its_history():
         [stream] = store.list("data/")
         assert store.load(stream, 0, 0).floor > 0
         history = builder.compile(StatewardSaver(state)).get_state_history(THREAD)
-        assert [s.values["log"] for s in history][:-1] == [[*range(n)] for n in range(270, -1, -1)]
+        assert [s.values["log"] for s in history][:-1] == [[*range(n)] for n in range(510, -1, -1)]
 
 
 def test_a_graph_carries_on_in_the_next_workflow_run_on_artifacts(monkeypatch, tmp_path_factory):

@@ -35,7 +35,6 @@ Group = tuple[str, ...]
 T = TypeVar("T")
 
 _OPEN_STREAMS = 64
-_WORTH_CACHING = 32
 _RECENT_VALUES = 512
 # Reading a history backwards costs this many deltas for each version, however long it is.
 _STRIDE = 32
@@ -309,7 +308,8 @@ class VersionStream:
         except LeftOutError:
             done = work(stream := self._whole())
         if isinstance(stream, CachedStream):
-            stream.keep_up(_WORTH_CACHING)
+            # Saving looks through every version that was read, so it comes ever more seldom.
+            stream.keep_up(every=32 + len(stream.fold.entries) // 32)
         return done
 
 

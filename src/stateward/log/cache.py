@@ -27,6 +27,7 @@ ENDING = ".fold"
 _MOST_FILES = 256
 _MOST_WAITING = 64
 _POSITION_BYTES = 8
+_SHORTEST = 16
 # Saving a fold takes about as long as reading one commit for each so many of its bytes.
 _BYTES_A_COMMIT = 16_000
 
@@ -138,11 +139,11 @@ class CachedStream(Stream[C]):
             sealed = seal(self._key(last), b"\n".join([msgspec.json.encode(cursor), data]), b"")
             self._cache.write(self.name, cursor.position.to_bytes(_POSITION_BYTES), sealed)
 
-    def keep_up(self, least: int) -> None:
+    def keep_up(self, every: int) -> None:
         """Saves now and then, for a process that is killed, and again when the store closes."""
-        if (position := self.head().position) >= least and position > self._saved:
+        if (position := self.head().position) >= _SHORTEST and position > self._saved:
             self._cache.at_close(self.name, self.save)
-            self.save(max(least, self._saved_bytes // _BYTES_A_COMMIT))
+            self.save(max(every, self._saved_bytes // _BYTES_A_COMMIT))
 
     def _fold(self, commits: Iterable[Commit]) -> Cursor:
         return super()._fold(self._noting(commits))

@@ -40,6 +40,7 @@ from langgraph.checkpoint.base import (
 from stateward.errors import InvalidInputError, StateConflictError
 from stateward.integrations._versions import Group, Version, Versions, VersionStream, VersionStreams
 from stateward.integrations.langgraph._codec import GraphCodec
+from stateward.integrations.langgraph._pairing import Pairing
 from stateward.integrations.langgraph._recent import Thread
 from stateward.log.records import Record
 from stateward.state import State, engine_of
@@ -74,6 +75,7 @@ class StatewardSaver(BaseCheckpointSaver[int]):
         super().__init__()
         self._threads = VersionStreams(engine_of(state).log, "langgraph", Thread)
         self._codec = GraphCodec(types)
+        self._pairing = Pairing()
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         def load(thread: Versions) -> CheckpointTuple | None:
@@ -138,7 +140,7 @@ class StatewardSaver(BaseCheckpointSaver[int]):
             whole = {p: _first(thread, parent, p, n) + parts[p] for p, n in inherited.items()}
             return [thread.put(group, key, parts | whole, parent=parent, label=(parent_id,))]
 
-        self._thread(config).write(decide)
+        self._pairing.write(self._thread(config), decide)
         return _config(config["configurable"]["thread_id"], group[1], key)
 
     def put_writes(
@@ -164,7 +166,7 @@ class StatewardSaver(BaseCheckpointSaver[int]):
                 for index, batch in _batches(thread, group, task_id, dumped).items()
             ]
 
-        self._thread(config).write(decide)
+        self._pairing.write_soon(self._thread(config), decide)
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
