@@ -1,6 +1,7 @@
 """A run is pinned to its commit."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,36 @@ def test_a_run_follows_the_commits_of_its_steps():
         step("fix", f"{AS_SOMEONE} commit -q --allow-empty -m Fix")
         step("push", "true", "--effect")
     assert lines("../ran") == ["x"]
+
+
+FIX = ("fix", f"echo new > app; {AS_SOMEONE} commit -q -a -m Fix")
+
+
+@pytest.mark.parametrize(("remedy", "shown"), [("--redo", "new\n"), ("--accept", "old")])
+def test_a_run_does_not_go_on_without_the_commit_of_a_step(remedy, shown, monkeypatch):
+    git("..", "clone", "--quiet", "work", "fresh")
+    step(*FIX)
+    made = head()
+    monkeypatch.chdir("../fresh")
+    paused = step(*FIX, status=75)
+    assert made in paused.stderr
+    follow(paused, remedy)
+    step(*FIX)
+    assert step("publish", "git show HEAD:app", "--effect").stdout == shown
+
+
+def test_a_saved_git_folder_carries_that_commit(monkeypatch):
+    shutil.copytree(".", "../fresh")
+    for folder in ("../work", "../fresh"):
+        monkeypatch.chdir(folder)
+        step(*FIX, "--path", ".", "--path", ".git")
+    assert step("publish", "git show HEAD:app", "--effect").stdout == "new\n"
+
+
+def test_a_later_step_may_have_left_that_commit():
+    for _ in range(2):
+        step("branch", f"git checkout -q -b side; {FIX[1]}")
+        step("back", "git checkout -q main")
 
 
 @pytest.mark.parametrize(("later", "status"), [(False, 0), (True, 75)])

@@ -5,6 +5,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from msgspec import Struct
 
 from stateward._util.redact import mask
 from stateward.errors import RunPausedError, StatewardError
+from stateward.log.records import Record, Result
 from stateward.runs.attempt import Attempt
 from stateward.runs.ids import path_of
 from stateward.runs.internal import InternalRun
@@ -165,7 +167,7 @@ class CommandStep:
 
     def _execute(self, identity: str, idempotency_key: str = "") -> dict[str, Any]:
         self._has_run = True
-        paths = self._paths
+        paths, before = self._paths, self._pin.head
         try:
             if paths.names:
                 paths.begin(self._unfinished)
@@ -179,6 +181,7 @@ class CommandStep:
                 error.outcome = self._outcome(recording, _INLINE_WITH_FAILURE).stored()
                 raise
             outcome = self._outcome(recording)
+        outcome.commit, outcome.moved = self._pin.head, self._pin.head != before
         if paths.names:
             outcome.paths, outcome.files = paths.names, paths.save()
         return outcome.stored()
@@ -253,10 +256,23 @@ class CommandStep:
                 raise NotRestoredError(playback.hindrance)
             if outcome.files:
                 self._paths.restore(outcome.files, terms)
+            if outcome.moved and not (terms.partly or self._run.replay.finished):
+                self._require_commit(step, outcome.commit)
         self._say(f"The step {command.name!r} is already done. Replaying it.")
         if self._paths.names and not outcome.files:
             self._say("It was settled without its files, so there are none to restore.")
         self._play(playback)
+
+    def _require_commit(self, step: str, commit: str) -> None:
+        """Without what the command committed, the next steps would work on older code."""
+        pin, results = self._pin, self._attempt.fold.results
+        if not commit or pin.includes(commit):
+            return
+        later = dropwhile(lambda other: other != step, results)
+        if not (pin.head and any(_commit_of(results[s]) == pin.head for s in later)):
+            raise NotRestoredError(
+                f"it left the commit {commit[:12]!r} checked out, and this checkout is not on it."
+            )
 
     def _fail_again(self, step: str, error: CommandFailedError) -> CommandFailedError:
         """The error's attributes come from the store, and may be a read-only job's."""
@@ -285,3 +301,7 @@ class CommandStep:
 def _digest(identity: str) -> str:
     """As the run knows a call whose one argument is `identity`."""
     return fingerprint([(identity,), {}])
+
+
+def _commit_of(record: Record[Result]) -> str:
+    return Outcome.within(record.payload.value).commit

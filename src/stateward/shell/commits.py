@@ -20,6 +20,7 @@ from stateward.runs.attempt import Attempt
 from stateward.shell import git
 from stateward.values import dumps
 
+_ID = "[0-9a-f]{40,64}"
 _MADE_HERE = r"commit|revert|cherry-pick|am\b"
 
 
@@ -65,6 +66,13 @@ class Pin:
         if self.head and self.head not in known:
             self._record(False, first=not known, repository=repository)
 
+    def includes(self, commit: str) -> bool:
+        """Whether the checkout is now at this commit, or at one that was made on it."""
+        self.head = self._read_head()  # A restore may have brought `.git` back.
+        if not (self.head and re.fullmatch(_ID, commit) and git.has_commit(self.folder, commit)):
+            return False
+        return git.ask(self.folder, "merge-base", "--is-ancestor", commit, self.head) is not None
+
     def was_committed_here(self) -> bool:
         """Whether only `git commit` and its like have moved the checkout off the run's commits."""
         known = {record.step for record in self.commits()}
@@ -107,7 +115,7 @@ class Pin:
         for record in sorted(records, key=lambda record: fold.order[record.salt]):
             with suppress(msgspec.DecodeError):
                 seen = msgspec.json.decode(record.payload.data, type=_Seen)
-                if re.fullmatch("[0-9a-f]{40,64}", record.step):
+                if re.fullmatch(_ID, record.step):
                     earlier = [] if seen.first else lines.get(seen.repository, [])
                     lines[seen.repository] = [*earlier, record]
         return lines

@@ -17,6 +17,7 @@ class _Summary(Struct):
     paths: list[str] = []
     files: str = ""
     masked: list[str] = []
+    commit: str = ""
 
 
 class Outcome(Struct, kw_only=True, omit_defaults=True):
@@ -31,6 +32,10 @@ class Outcome(Struct, kw_only=True, omit_defaults=True):
     files: str = ""
     masked: list[str] = []
     """The variables whose values the command gave to `::add-mask::`."""
+    commit: str = ""
+    """What was checked out when the command ended."""
+    moved: bool = False
+    """Whether the command itself made that commit, or checked it out."""
 
     @classmethod
     def of(cls, value: Any) -> "Outcome":
