@@ -255,3 +255,16 @@ def test_the_decorators_use_the_current_run_and_say_when_there_is_none(state):
     for outside in (lambda: fetch("u"), stateward.current_run):
         with pytest.raises(InvalidInputError, match="outside a run"):
             outside()
+
+
+def test_a_map_that_lost_a_race_loses_it_again(state):
+    async def single(run):
+        await asyncio.sleep(0.05)
+        return await run.step("single", asyncio.sleep, 0, "single")
+
+    async def main():
+        async with state.run("r") as run:
+            racers = [run.map("nap", asyncio.sleep, [0.3, 0.2]), single(run)]
+            return [await each for each in asyncio.as_completed(racers)]
+
+    assert [asyncio.run(main()) for _ in range(2)] == [["single", [None, None]]] * 2

@@ -314,3 +314,17 @@ def test_a_timeout_reaches_a_function_that_declares_one(state):
         assert given == [30, 120, None, [3, 9]]
         assert run.step("get", get, "u", 7, timeout=30) == 7
         assert run.step("plain", lambda **named: named, timeout=30) == {}
+
+
+def test_going_back_to_a_checkpoint_does_not_ship_a_refunded_order(state):
+    world, rounds = World("stock"), 0
+    with pytest.raises(RunPausedError, match="keeps going back") as pause, state.run("r") as run:
+        while (rounds := rounds + 1) < 10:
+            run.restore()
+            order(run, world)
+            world.down.clear()
+    assert (world, rounds) == (["charge", "refund"], 8)
+    follow(pause.value, "--correct")
+    with state.run("r") as run:
+        order(run, world)
+    assert world[2:] == ["ship"]

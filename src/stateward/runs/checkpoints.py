@@ -24,6 +24,9 @@ from stateward.values.reading import MisfitError
 from stateward.values.references import distrust, may_refer
 
 
+_MOST_IDLE_ROUNDS = 5
+
+
 class Position(Struct):
     """A checkpoint and all those under it, added up."""
 
@@ -91,6 +94,8 @@ class Checkpoints:
         self._unsure = False
         self._start: tuple[dict[Kind, int], dict[str, int], set[FailedCall]] | None = None
         self._is_here = False
+        self._idle = 0, 0
+        """The attempt's work at the last `restore`, and how many rounds in a row did none."""
         self._lock = threading.Lock()
 
     @property
@@ -103,7 +108,7 @@ class Checkpoints:
         attempt, replay, managed = self._attempt, self._steps.replay, self._managed.collect()
         with self._lock:
             number = self._number + 1
-            if self.lies_ahead and replay.has_worked:
+            if self.lies_ahead and replay.work:
                 stale = tuple(n for n in attempt.fold.checkpoints if n >= number)
                 attempt.writer.owe(
                     attempt.make(Forget("work before them was done again", (), stale))
@@ -172,9 +177,7 @@ class Checkpoints:
         steps, body = self._steps, self._steps.replay.body
         with self._lock:
             newest = self._attempt.fold.newest_checkpoint()
-            # Going back over a failure is the code's way of trying again.
-            if not steps.replay.finished:
-                steps.failures.release(body, body.give_back(), effects_too=True)
+            self._try_again()
             # Until the run has a checkpoint of its own, a loop goes back to its first `restore`.
             if not self._start:
                 self._start = dict(body.counts), dict(body.numbers), body.tries()
@@ -196,6 +199,18 @@ class Checkpoints:
                 self._is_here = True
             self._number, self._unsure = newest.number, False
             return position.tree
+
+    def _try_again(self) -> None:
+        """Going back over a failure is the code's way of trying again, so rule 4 applies."""
+        steps, replay = self._steps, self._steps.replay
+        released = [] if replay.finished else replay.body.give_back()
+        steps.failures.release(replay.body, released)
+        stays = "" if released else replay.body.last_failure()
+        work, rounds = self._idle
+        self._idle = replay.work, rounds + 1 if stays and work == replay.work else 0
+        if self._idle[1] > _MOST_IDLE_ROUNDS:
+            what = f"it keeps going back over the failure of {stays!r}, which an effect followed."
+            raise steps.advice.pause("changed", what, steps.advice.try_again(stays))
 
     def _at(self, checkpoint: Checkpoint) -> Position:
         if self._position.id != checkpoint.id:

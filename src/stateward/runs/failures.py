@@ -169,12 +169,12 @@ class Failures:
                 failed = [s for s in failed if not (s in known and known[s].payload.settled_by)]
             self.release(level, failed)
 
-    def release(self, level: Level, failed: Sequence[str], *, effects_too: bool = False) -> None:
+    def release(self, level: Level, failed: Sequence[str]) -> None:
         for step in failed:
             if unfinished := self._in_doubt.pop(step, None):
                 self.release_inside(*unfinished)
         if failed:
             later = [*failed, *level.after(failed)]
-            loose = dict.fromkeys(s for s in later if effects_too or not self._fold.is_effect(s))
+            loose = dict.fromkeys(s for s in later if not self._fold.is_effect(s))
             forget = Forget(TRIED_AGAIN, failures=tuple(failed), loose=tuple(loose))
             self._attempt.writer.owe(self._attempt.make(forget))

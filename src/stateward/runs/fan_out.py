@@ -1,7 +1,8 @@
 """`run.map`: a step for each item, several at a time.
 
 Every item gets its id before any begins, so equal items need no scope. The code learns nothing
-until all have ended, so their order is not recorded, and their failures only then.
+until all have ended, so their order is not recorded, and their failures only then. In a thread or
+task the map may be in a race, and so its end takes a turn of its own.
 """
 
 import contextvars
@@ -11,10 +12,12 @@ from types import CoroutineType
 from typing import Any
 
 from stateward.errors import InvalidInputError, MapError
+from stateward.log import records as kinds
 from stateward.runs.calls import Call, is_async, unwrapped
 from stateward.runs.options import Named, StepOptions, planned_step
 from stateward.runs.rules import is_outcome
 from stateward.runs.steps import Steps
+from stateward.values import fingerprint
 
 
 class _Nothing(list[Any]):
@@ -35,6 +38,7 @@ class FanOut:
         self._results: list[Any] = []
         self._errors: dict[int, BaseException] = {}
         self._stop: BaseException | None = None
+        self._end: Call | None = None
 
     def run(self, function: Any, items: Iterable[Any], named: Named, options: StepOptions) -> Any:
         for item in items:
@@ -42,6 +46,11 @@ class FanOut:
             call.ordered, call.reports = False, []
             self._plans.append((call, work))
         self._results = [None] * len(self._plans)
+        if self._plans and (first := self._plans[0][0]).is_aside():
+            digests = [(call.digest, call.occurrence) for call, _ in self._plans]
+            self._end = self._steps.new_call(f"{self._name} (all)", fingerprint(digests))
+            self._end.branch = first.branch
+            self._steps.claim(self._end)
         if is_async(function):
             return self._in_tasks(list(range(len(self._plans))), self._begin)
         if not self._plans:
@@ -50,7 +59,19 @@ class FanOut:
         # The function may have returned something to await, and then the steps are not over.
         if rest := [at for at, got in enumerate(self._results) if type(got) is CoroutineType]:
             return self._in_tasks(rest, self._results.__getitem__)
+        if self._end and not self._stop:
+            self._take_turn(self._end)
         return self._gathered()
+
+    def _take_turn(self, end: Call) -> Any:
+        async def note() -> None:
+            attempt = self._steps.attempt
+            await self._steps.replayed(end)
+            if not (end.step in attempt.fold.calls or self._steps.replay.finished):
+                self._steps.announce(end)
+                attempt.writer.owe(attempt.make(kinds.Call(end.digest, end.occurrence), end.step))
+
+        return self._steps.carry_out(end, note)
 
     def _begin(self, at: int) -> Any:
         return self._steps.carry_out(*self._plans[at])
@@ -101,6 +122,9 @@ class FanOut:
 
         try:
             await asyncio.gather(*(work() for _ in todo[: self._limit]))
+            if self._end and not self._stop:
+                self._end.awaited = True
+                await self._take_turn(self._end)
         except BaseException as error:
             self._stop = error
             self._report()

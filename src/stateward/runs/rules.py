@@ -80,8 +80,8 @@ class Replay:
         self.recorded = Recorded(fold)
         self.share = share
         self.finished = finished
-        self.has_worked = False
-        """Whether this attempt has done anything but replay."""
+        self.work = 0
+        """How many calls this attempt has made, and not merely replayed."""
         self.stopped: BaseException | None = None
         self.lock = threading.RLock()
         self.body = Level(self, "", None)
@@ -189,7 +189,7 @@ class Level:
                     self._share(call, earlier)
             if earlier:
                 del self._tries[kind]
-                if earlier is self._last_failure:  # Released, it would do this try's work again.
+                if earlier is self._last_failure:
                     self._last_failure = None
             if self._maybe_retry and (call.vague or not call.digest) and recorded.exists(call.step):
                 raise AmbiguousError("inner", call.step)
@@ -384,14 +384,15 @@ class Level:
         }
 
     def give_back(self) -> list[str]:
-        """The failures to release if the code goes back to its checkpoint, to try again.
-
-        The last one goes even if an effect has followed it, or the code would loop for ever.
-        """
+        """The failures to release if the code goes back to its checkpoint, to try again."""
         recent = [f for f in self._failures if _kind(f) in self.touched]
         self._failures = [f for f in self._failures if _kind(f) not in self.touched]
-        last = [self._last_failure] if self._last_failure else []
-        return [f.claim.step for f in recent or last if self._stands(f)]
+        return [f.claim.step for f in recent if self._stands(f)]
+
+    def last_failure(self) -> str:
+        """Since the checkpoint, if it is on record and no later try has come after it."""
+        last = self._last_failure
+        return last.claim.step if last and self._stands(last) else ""
 
     def _stands(self, failure: Failed) -> bool:
         return not failure.recorded or failure.claim.step in self._recorded.fold.failures

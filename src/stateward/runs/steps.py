@@ -218,7 +218,7 @@ class Steps:
         self.require_time(call.step, self.clock.now() if self._deadline else 0)
         if not lease.epoch and (call.effect or not lease.postponed):
             await self.blocking(call, lease.hold)
-        replay.has_worked = True
+        replay.work += 1
         self.announce(call)
 
     def require_time(self, step: str, then: float) -> None:

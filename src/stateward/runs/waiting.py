@@ -85,7 +85,11 @@ class Waiting:
         self._reaching.add(call)
         try:
             missing = partial(level.missing, slot)
-            return await self._until(call, level, slot, missing, another_is_at_work)
+            reached = await self._until(call, level, slot, missing, another_is_at_work)
+            # A branch that waits for its turn gives up at about this time, and may then get there.
+            if not reached and self._blocked.keys() - self._reaching:
+                reached = await self._until(call, level, slot, missing, another_is_at_work)
+            return reached
         finally:
             self._reaching.discard(call)
 
