@@ -12,7 +12,7 @@ from stateward._observe import telemetry
 from stateward._observe.notify import Notifier
 from stateward._util import forks
 from stateward._util.clock import Clock, seconds
-from stateward.errors import InvalidInputError, StatewardError
+from stateward.errors import ApprovalNeededError, InvalidInputError, StatewardError
 from stateward.log.cache import FoldCache
 from stateward.log.log import MAIN, Log
 from stateward.log.records import Actor
@@ -178,7 +178,8 @@ class Engine:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if not forks.inherited(self):
-            self.main.wrote &= error is None  # An interrupted job has no time for upkeep.
+            # An interrupted job has no time for upkeep. One that waits for a person has.
+            self.main.wrote &= error is None or isinstance(error, ApprovalNeededError)
             self.close()
 
 

@@ -70,3 +70,12 @@ def test_erasure_reaches_it(paused):
     assert not kept()
     with stateward.open(URL) as state:
         assert b"Elm Street" not in engine_of(state).runs.read("long").fold.dump()
+
+
+def test_a_run_that_stops_for_approval_leaves_the_next_command_no_snapshot_to_take():
+    with pytest.raises(ApprovalNeededError), stateward.open(URL) as state, state.run("r") as run:
+        for number in range(501):
+            state.memory.put("count", number, source="till")
+        run.approval("ship")
+    with stateward.open(URL) as state:
+        assert engine_of(state).log.backend.load("main", 0, 0).floor > 500
