@@ -54,7 +54,7 @@ def test_each_file_of_a_folder_becomes_a_fact(tmp_path):
     assert "broken.json is not valid JSON" in said and "Passing over memory/link" in said
     assert stored() == {
         "a/State.JSON": {"b": 1, "a": [1e22]},
-        "notes.md": "é\r\n\n",
+        "notes.md": "é\n\n",
         "log.jsonl": '{"a": 1}\n',
         "broken.json": '{"a": ',
         "image.png": b"\x89PNG\xff",

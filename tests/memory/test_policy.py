@@ -7,6 +7,7 @@ from support.webhook import Webhook
 
 import stateward
 from stateward import AgentContext, StateAccessDeniedError, StateConsistencyError
+from stateward.memory.client import release_before
 from stateward.values import loads
 
 ALICE, BOB = AgentContext("billing-1", "one"), AgentContext("support", "two")
@@ -221,4 +222,4 @@ def test_todays_rule_guards_the_version_that_a_checkpoint_goes_back_to():
         state.memory.put("k", 1, source="s")
         state.memory.put("k", 2, source="s", tags=["pay"])
         with pytest.raises(StateAccessDeniedError, match="may not read"):
-            state.memory._release_before(("k", 2))
+            release_before(state.memory, ("k", 2))

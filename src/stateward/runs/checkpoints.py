@@ -23,7 +23,6 @@ from stateward.values.packing import Packer, unpack
 from stateward.values.reading import MisfitError
 from stateward.values.references import distrust, may_refer
 
-
 _MOST_IDLE_ROUNDS = 5
 
 

@@ -19,6 +19,7 @@ from stateward.memory.index import RunRow
 from stateward.runs import approvals, rewind
 from stateward.runs.advice import Advice
 from stateward.runs.attempt import Attempt
+from stateward.runs.ids import first_id
 from stateward.runs.kinds import EffectKind
 from stateward.runs.lease import require_runnable
 from stateward.runs.retention import ENDED
@@ -211,7 +212,7 @@ class Runs:
         """Lets the run go on with another commit, or with a step that cannot be wholly replayed."""
         attempt, by = self._for_operator(name, by, "Accepting")
         steps = [*attempt.fold.results, *attempt.fold.progress]
-        if re.fullmatch("[0-9a-fA-F]{7,64}", what) and f"{what}#1" not in steps:
+        if re.fullmatch("[0-9a-fA-F]{7,64}", what) and first_id(what) not in steps:
             what = what.lower()
         else:
             what = rewind.find_step(attempt, what, steps)

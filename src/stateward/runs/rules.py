@@ -112,6 +112,8 @@ class Level:
         """The counts that have changed since the last checkpoint."""
         self.claims = 0
         self.running: dict[Claim, None] = {}
+        self.by_id: dict[str, Claim] = {}
+        """The same calls."""
         self.last_out: Branch | None = None
         """The branch that was given the last ordered outcome, until it makes another call."""
         self._replay, self._recorded, self._lock = replay, replay.recorded, replay.lock
@@ -247,7 +249,7 @@ class Level:
 
     def start(self, call: Claim) -> None:
         with self._lock:
-            self.running[call] = None
+            self.running[call], self.by_id[call.step] = None, call
             self._overlapping += call.ordered
             call.seen = self._ended
 
@@ -280,6 +282,7 @@ class Level:
     def end(self, call: Claim) -> None:
         with self._lock:
             del self.running[call]
+            self.by_id.pop(call.step, None)
             self._overlapping -= call.ordered
             self._ended += call.ordered
             if call.step in self.queue:

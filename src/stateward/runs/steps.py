@@ -169,8 +169,8 @@ class Steps:
         if unplaced and replay.share == "all" and not replay.finished:
             with replay.lock:
                 # An old call must not be put behind those that may have come of it.
-                ended = {other.step for other in level.running if other.step not in fold.failures}
-                is_last = call.new or level.queue.keys() <= ended
+                ended = (step in level.by_id and step not in fold.failures for step in level.queue)
+                is_last = call.new or all(ended)
                 turn = level.take_turn(call) if is_last else 0
             if turn:
                 self.attempt.writer.owe(self.attempt.make(Event("turn", dumps(turn)), call.step))

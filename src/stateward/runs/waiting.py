@@ -16,6 +16,8 @@ from stateward.runs.rules import RETURNED, Level
 
 LEAST_PATIENCE = 3.0
 _MOST_PATIENCE = 60.0
+# For each call that waits. Otherwise a large crowd would spend all its time looking at the clock.
+_PATIENCE_EACH = 0.001
 _THREAD_LEAD = 0.01
 _TASK_LEAD = 6
 
@@ -53,12 +55,9 @@ class Waiting:
             return  # A plain function on an event loop would hold up the very tasks it waits for.
 
         def first_is_at_work() -> bool:
-            first = level.ahead_of(call)
+            first = level.by_id.get(level.ahead_of(call))
             # A thread may itself be what keeps that call's event loop from running.
-            return any(
-                other.step == first and isinstance(other, Call) and call.awaited >= other.awaited
-                for other in list(level.running)
-            )
+            return isinstance(first, Call) and call.awaited >= first.awaited
 
         ahead = partial(level.ahead_of, call)
         while not await self._until(call, level, ("turn", call.step), ahead, first_is_at_work):
@@ -109,8 +108,10 @@ class Waiting:
         try:
             while step := missing():
                 took, before = time_to(self._fold, self._record_of(step)), level.progress()
-                woken = await call.wait(watch, LEAST_PATIENCE + min(took, _MOST_PATIENCE))
-                if not woken and level.progress() == before and (blocks_loop or not busy()):
+                crowd = len(self._blocked) * _PATIENCE_EACH
+                woken = await call.wait(watch, LEAST_PATIENCE + min(took, _MOST_PATIENCE) + crowd)
+                is_still = not woken and level.progress() == before
+                if is_still and (blocks_loop or level.stopped or not busy()):
                     return not missing()
             return True
         finally:

@@ -30,7 +30,7 @@ def test_reads_one_issue_without_labels_and_half_an_emoji():
     ("data", "message"),
     [
         (b"", "f is not valid JSON"),
-        (b"\x1f\x8b\x08\xff", "f is not valid JSON"),
+        (b"\x1f\x8b\x08\xff", "f is not UTF-8 text"),
         (b"[" * 100_000, "f is nested too deeply"),
         (b'[{"number": 1, "title": "a"}, {"number": 2}]', "Entry 2 .*`title`"),
         (b'[{"number": 1, "title": "a", "labels": [3]}]', "Entry 1 .*labels"),
