@@ -124,7 +124,8 @@ def test_the_bump_lands_everywhere_under_act(act):  # noqa: F811
         (pull,) = company.get("octo/website", "/pulls")
         proposed = company.file("octo/website", "requirements.txt", pull["head"]["sha"])
         assert proposed == "library==2.0.0\n"
-        assert len(jobs) == 9 and "sequenceDiagram" in jobs[-1].output
+        # The last three replies race, and whichever ends the transaction draws it.
+        assert len(jobs) == 9 and any("sequenceDiagram" in job.output for job in jobs[-3:])
         secrets = {value for group in company.secrets.values() for value in group.values()}
         assert not any(secret in job.output for job in jobs for secret in secrets)
 
