@@ -6,12 +6,11 @@ because the main one may go on waiting for its workers for longer than that.
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-
-from stateward._util import forks
 
 _DEFAULTS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
@@ -25,12 +24,9 @@ class Terminated(SystemExit):
 
 class _Handler:
     def __init__(self, flush: Callable[[], None]) -> None:
-        self._flush, self._process = flush, os.getpid()
+        self._flush = flush
 
     def __call__(self, number: int, frame: Any) -> None:
-        if os.getpid() != self._process:  # A child was signalled in the moment after the fork.
-            _restore_defaults()
-            return signal.raise_signal(number)
         threading.Thread(target=self._flush, daemon=True).start()
         raise KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)
 
@@ -41,7 +37,23 @@ def _restore_defaults(only: _Handler | None = None) -> None:
             signal.signal(number, usual)
 
 
-forks.in_child(_restore_defaults)
+if sys.platform != "win32":
+    _forking = threading.local()
+
+    def _hold_back() -> None:
+        """Python drops a handled signal that reaches a child just after the fork.
+
+        A pool that ends quickly would then wait for ever for the worker that it had told to stop.
+        """
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DEFAULTS)
+
+    def _let_through() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+    os.register_at_fork(after_in_child=_restore_defaults)
+    os.register_at_fork(
+        before=_hold_back, after_in_parent=_let_through, after_in_child=_let_through
+    )
 
 
 @contextmanager
