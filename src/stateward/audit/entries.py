@@ -13,7 +13,7 @@ from stateward.log import records as kinds
 from stateward.log.notes import describe
 from stateward.log.records import Record
 from stateward.memory.policy import matches
-from stateward.runs.fold import NOT_DONE
+from stateward.runs.fold import ANSWERED_NOT_DONE, NOT_DONE
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, le=10**15)]
@@ -196,7 +196,7 @@ def _of_run(entry: Entry, payload: kinds.Stored) -> None:
                 entry.summary = f"Act on the approval of {entry.step!r} by {payload.by!r}"
             elif comment:
                 entry.summary += f": {comment!r}"
-        case kinds.Forget(reason, by=by) if reason in (NOT_DONE, "not done"):
+        case kinds.Forget(reason, by=by) if reason in (NOT_DONE, ANSWERED_NOT_DONE):
             entry.kind, entry.level = "effect", "warning"
             entry.summary = f"Effect {entry.step!r} was not done" + (
                 f", according to {by!r}" if by else ""

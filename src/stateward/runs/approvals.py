@@ -20,6 +20,7 @@ from stateward.log.records import Approval, Forget, Record
 from stateward.runs.advice import Advice
 from stateward.runs.attempt import Attempt
 from stateward.runs.branches import current_branch
+from stateward.runs.ids import path_of
 from stateward.runs.recorded import digest_of
 from stateward.runs.steps import Steps
 from stateward.values import as_json, dumps, loads
@@ -99,7 +100,7 @@ def answer(
     def decide() -> list[Record[Any]]:
         requests = list(attempt.fold.approvals.values())
         if wanted:
-            names = {r: (approval_id(r), r.step, r.step.rpartition("#")[0]) for r in requests}
+            names = {r: (approval_id(r), r.step, path_of(r.step)) for r in requests}
             requests = [record for record in requests if wanted in names[record]]
         waiting = [record for record in requests if not record.payload.answer]
         if len(waiting) > 1:

@@ -15,6 +15,7 @@ from stateward.runs import changes
 from stateward.runs.branches import current_branch
 from stateward.runs.calls import Call, is_async
 from stateward.runs.effects import Effect, unreached_effects
+from stateward.runs.ids import path_of
 from stateward.runs.recorded import digest_of
 from stateward.runs.rules import EFFECTS
 from stateward.runs.steps import Steps
@@ -97,7 +98,7 @@ def perform(
 ) -> Any:
     """For `apply`, which makes the call under the id that the read-only job gave it."""
     step = proposed.step
-    call = steps.new_call(step.rpartition("#")[0], digest_of(proposed.payload))
+    call = steps.new_call(path_of(step), digest_of(proposed.payload))
     call.step = call.inner = step
     identity = steps.replay.recorded.identities.get(step)
     call.occurrence = identity[2] if identity else 0

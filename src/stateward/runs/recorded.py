@@ -16,6 +16,7 @@ from typing import Any
 from stateward.log import records as kinds
 from stateward.log.records import Record
 from stateward.runs.fold import UNKNOWN, RunFold
+from stateward.runs.ids import path_of
 from stateward.values import fingerprint, loads
 
 Identity = tuple[str, str, int]
@@ -40,7 +41,7 @@ class Recorded:
             if record.payload.path and (identity := self.identities[step]):
                 self._ids[identity] = step
         for step, identity in self.identities.items():
-            within, path = "", identity[0] if identity else step.rpartition("#")[0]
+            within, path = "", identity[0] if identity else path_of(step)
             if "/" in path:
                 round_it = (s for s in enclosing(path) if s != step)
                 within = next((s for s in round_it if s in self.identities), "")
@@ -52,7 +53,7 @@ class Recorded:
     def _highest(self) -> dict[str, int]:
         highest: dict[str, int] = {}
         for step in self._earlier:
-            path = step.rpartition("#")[0]
+            path = path_of(step)
             highest[path] = max(number_of(step), highest.get(path, 0))
         return highest
 
@@ -84,7 +85,7 @@ class Recorded:
 
     def is_gap(self, step: str) -> bool:
         """Whether an earlier attempt had a call under this id, and recorded only later ones."""
-        return number_of(step) < self._highest.get(step.rpartition("#")[0], 0)
+        return number_of(step) < self._highest.get(path_of(step), 0)
 
     def counts_up_to(
         self, numbers: Mapping[str, int], failed: Collection[kinds.FailedCall]
@@ -179,7 +180,7 @@ def number_of(step: str) -> int:
 
 
 def name_of(step: str) -> str:
-    return step.rpartition("#")[0].rpartition("/")[2]
+    return path_of(step).rpartition("/")[2]
 
 
 def enclosing(path: str) -> list[str]:
@@ -190,7 +191,7 @@ def enclosing(path: str) -> list[str]:
 def outermost(step: str) -> tuple[str, int]:
     """The path and number of the call in the run's body that this one is, or is inside."""
     top = (enclosing(step) or [step])[-1]
-    return (top.rpartition("#")[0], number) if (number := number_of(top)) else (step, 1)
+    return (path_of(top), number) if (number := number_of(top)) else (step, 1)
 
 
 def digest_of(payload: Any) -> str:
@@ -212,7 +213,7 @@ def _identities(fold: RunFold) -> dict[str, Identity | None]:
         for step, record in table.items():
             if step not in found:
                 payload, digest = record.payload, digest_of(record.payload)
-                path = (table is fold.calls and payload.path) or step.rpartition("#")[0]
+                path = (table is fold.calls and payload.path) or path_of(step)
                 found[step] = None if digest == UNKNOWN else (path, digest, payload.occurrence)
     if uncounted := [step for step, identity in found.items() if not (identity and identity[2])]:
         _count(found, uncounted)

@@ -20,13 +20,14 @@ from stateward.log.records import Forget, Record
 from stateward.runs.attempt import Attempt
 from stateward.runs.checkpoints import materialise
 from stateward.runs.fold import RunFold
+from stateward.runs.ids import path_of
 from stateward.runs.recorded import Recorded, number_of, outermost
 
 
 def find_step(attempt: Attempt, name: str, among: Collection[str]) -> str:
     if name in among:
         return name
-    if named := [step for step in among if step.rpartition("#")[0] == name]:
+    if named := [step for step in among if path_of(step) == name]:
         return min(named, key=number_of)
     known = ", ".join(map(repr, list(among)[-10:])) or "none"
     raise StateNotFoundError(f"The run {attempt.name!r} has no step {name!r}. Its last: {known}.")

@@ -39,6 +39,7 @@ from stateward.errors import (
 from stateward.log.records import FailedCall
 from stateward.runs.claims import Branch, Claim, Failed, is_retry, sources, tick
 from stateward.runs.fold import RunFold
+from stateward.runs.ids import path_of
 from stateward.runs.recorded import Recorded, name_of, number_of
 
 Kind = tuple[str, str]
@@ -169,7 +170,7 @@ class Level:
             return False
         if identity := self._recorded.identities[step]:
             return identity[2] <= self.counts.get(identity[:2], 0)
-        return number_of(step) <= self.numbers.get(step.rpartition("#")[0], 0)
+        return number_of(step) <= self.numbers.get(path_of(step), 0)
 
     # Rule 2.
 

@@ -16,6 +16,7 @@ from stateward.runs.advice import try_of
 from stateward.runs.attempt import Attempt
 from stateward.runs.effects import keeping_key
 from stateward.runs.fold import ANSWERED_NOT_DONE
+from stateward.runs.ids import path_of
 from stateward.runs.recorded import Recorded
 from stateward.runs.results import secrets_of
 from stateward.runs.rewind import find_step
@@ -34,7 +35,7 @@ class Settling:
 
         def decide() -> list[Record[Any]]:
             fold = self._fold
-            doubted = [s for s in fold.intents if not step or step in (s, s.rpartition("#")[0])]
+            doubted = [s for s in fold.intents if not step or step in (s, path_of(s))]
             if len(doubted) > 1:
                 raise InvalidInputError(
                     f"Several effects are in doubt. Choose with --step: {doubted}"
@@ -97,7 +98,7 @@ class Settling:
         def decide() -> list[Record[Any]]:
             recorded = Recorded(self._fold)
             target = find_step(self._attempt, step, recorded.identities)
-            old = recorded.identities[target] or (target.rpartition("#")[0], "", 1)
+            old = recorded.identities[target] or (path_of(target), "", 1)
             if arguments:
                 moves = {target: (path, digest, int(occurrence[:18]))}
             else:

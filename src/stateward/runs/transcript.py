@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from stateward.runs.fold import RunFold
+from stateward.runs.ids import path_of
 from stateward.values import NULL, loads
 
 Message = dict[str, Any]
@@ -42,7 +43,7 @@ def transcript(fold: RunFold, step: str | None = None) -> list[dict[str, Any]]:
         try:
             exchange = msgspec.convert(loads(result.value), Exchange)
             usage = msgspec.convert(loads(result.usage), dict[str, Any])
-            thread, number = name.rpartition("#")[0], int(name.rpartition("#")[2])
+            thread, number = path_of(name), int(name.rpartition("#")[2])
         except (msgspec.ValidationError, ValueError):
             continue  # Any step may report its usage.
         saw = exchange.saw
