@@ -441,10 +441,6 @@ def test_a_tool_that_is_tried_again_in_its_node_repeats_no_effect(state, texts):
     graph = builder.add_edge(START, "tools").compile(StatewardSaver(state))
     calls = [{"name": "send", "args": {"text": it}, "id": it} for it in texts[::-1]]
     given, thread = {"messages": [AIMessage("", tool_calls=calls)]}, THREAD | {"max_concurrency": 1}
-    if texts == "ab":
-        with pytest.raises(stateward.RunPausedError, match="would repeat 'post#2'"):
-            graph.invoke(given, thread)
-        given = None
     assert graph.invoke(given, thread)["messages"][-1].content == "a sent"
     assert trace() == [*texts[::-1], "failed"]
     assert statuses(state) == ["finished"]

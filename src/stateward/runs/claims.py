@@ -47,6 +47,7 @@ class Claim(Struct, eq=False):
     new: bool = False
     again: int = 0
     """How often it was made before in this attempt, and ended with no outcome."""
+    has_failed: bool = False
     ordered: bool = True
     seen: int = 0
 

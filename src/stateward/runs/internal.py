@@ -1,6 +1,6 @@
 """A run as Stateward's own packages hold it: all that a user's code has, and these few more."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from stateward.log.records import Pin
@@ -12,6 +12,7 @@ from stateward.runs.manager import Runs
 from stateward.runs.rules import Level, Replay
 from stateward.runs.run import Run
 from stateward.runs.steps import Steps
+from stateward.runs.tries import Try
 
 
 class InternalRun(Run):
@@ -73,9 +74,11 @@ class InternalRun(Run):
 
     # For a host, which learns on another thread that its code has ended.
 
-    def begin_hosted(self, before_work: Callable[[Call], Awaitable[None]]) -> None:
+    def begin_hosted(
+        self, before_work: Callable[[Call], Awaitable[None]], tries: Callable[[], Sequence[Try]]
+    ) -> None:
         self._begin()
-        self._steps.before_work = before_work
+        self._steps.before_work, self._steps.find_tries = before_work, tries
         follow_branches()
 
     def end_hosted(self, error: BaseException | None) -> None:

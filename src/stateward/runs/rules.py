@@ -214,7 +214,7 @@ class Level:
                 self.last_out = None
                 self._wake(RETURNED)
             if not call.new:
-                self._reach(call)
+                self.reach(call.path, call.step)
 
     def _require_in_sequence(self, kind: Kind, branch: Branch, now: int) -> None:
         other, then = self._latest.get(kind, (branch, 0))
@@ -252,19 +252,19 @@ class Level:
                 self.touched.add(identity[:2])
                 self.by_id[step] = self.by_id.pop(call.step)
                 call.step, call.inner, call.new = step, step, False
-                self._reach(call)
+                self.reach(call.path, step)
 
-    def _reach(self, call: Claim) -> None:
+    def reach(self, own_path: str, step: str) -> None:
         level: Level | None = self
         while level:  # A call that was moved into a new step is still expected further out.
-            for path in (call.path, ""):
-                if (named := level.unreached.get(path)) and call.step in named:
-                    del named[call.step]
+            for path in (own_path, ""):
+                if (named := level.unreached.get(path)) and step in named:
+                    del named[step]
                     if not named:
                         del level.unreached[path]
                         level._wake(path)
-            if call.step in level.effects:
-                del level.effects[call.step]
+            if step in level.effects:
+                del level.effects[step]
                 if not level.effects:
                     level._wake(EFFECTS)
             level = level.parent
@@ -325,6 +325,7 @@ class Level:
     ) -> None:
         """A call with no outcome is `releasable` if it leaves failures on record all the same."""
         with self._lock:
+            call.has_failed = True
             failure = self._tries[call.path, call.digest] = Failed(call, error, recorded, tick())
             self._last_failure = failure if recorded else None
             if recorded or releasable:
@@ -386,6 +387,16 @@ class Level:
             return [c.step for c in calls if max(place(c.step), place(c.inner)) > latest]
 
     # Rule 5.
+
+    def has_effect_in(self, step: str) -> bool:
+        return any(self._recorded.effects_in(step))
+
+    def expect_again(self, step: str) -> bool:
+        """Does so only if the call is an effect, or has one inside."""
+        with self._lock:
+            if has_effect := self.has_effect_in(step):
+                self.effects[step] = self._recorded.chosen_at(step)
+            return has_effect
 
     def is_changed(self, call: Claim) -> bool:
         """Whether a new call may be a recorded one of its name, with other arguments."""

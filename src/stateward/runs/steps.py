@@ -23,7 +23,7 @@ from stateward.memory.changes import Changes
 from stateward.memory.children import tell_parents
 from stateward.memory.scope import current
 from stateward.memory.writes import Change, Write
-from stateward.runs import changes
+from stateward.runs import changes, tries
 from stateward.runs.advice import SEED, Advice
 from stateward.runs.attempt import Attempt
 from stateward.runs.branches import OWN_THREADS, Crew, other_tasks, place
@@ -70,6 +70,8 @@ class Steps:
         self.crew = Crew()
         self.before_work: Callable[[Call], Awaitable[None]] | None = None
         """For a host, whose own record must be in the store first."""
+        self.find_tries: Callable[[], Sequence[tries.Try]] | None = None
+        """For a host that may try a part of its code again."""
         self.deadline = inf if deadline is None else deadline
         self.restored: Restored | None = None
         self.held = Held(attempt, advice, replay)
@@ -154,7 +156,11 @@ class Steps:
     def claim(self, call: Call) -> Call:
         self.require_going()
         try:
-            call.level.claim(call)
+            if self.find_tries and (current_tries := self.find_tries()):
+                with self.replay.lock:
+                    tries.claim(call, current_tries, self.replay.recorded)
+            else:
+                call.level.claim(call)
         except AmbiguousError as ambiguous:
             self.stop(error := changes.ambiguous(self, call, ambiguous))
             raise error from None

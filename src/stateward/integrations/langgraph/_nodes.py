@@ -6,7 +6,8 @@ is run is an attempt of it. The run begins with the first call, and ends when th
 the task did. Editing the state of a graph that has stopped in a node gives that node a new id, and
 it then goes on with the run that it had. The run of a `@task` is named after its node's.
 
-A tool's call that is tried again within its node, as middleware does, is a new attempt too.
+What is tried again within a node, as by `with_retry` or a tool's middleware, stays in that attempt.
+It is given its earlier calls again (`_retrying.py`).
 
 A run that has paused is kept until its thread is next loaded, so that nothing round its node, such
 as an error handler or the node that called its subgraph, can go on as after an error.
@@ -19,7 +20,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from operator import methodcaller
 from typing import Any
 
@@ -35,7 +36,14 @@ from stateward.errors import (
 )
 from stateward.integrations._versions import VersionStreams
 from stateward.integrations.langgraph._edits import earlier_ids, id_in_retries
-from stateward.integrations.langgraph._places import Retries, places_of, saved_task
+from stateward.integrations.langgraph._places import Retries, places_of, saved_task, unsaved
+from stateward.integrations.langgraph._retrying import (
+    Round,
+    follow_retries,
+    follow_tools,
+    require_no_repeat,
+    rounds_in,
+)
 from stateward.log.records import Record
 from stateward.runs.accepting import is_accepted
 from stateward.runs.attempt import Attempt
@@ -71,14 +79,16 @@ class _Task:
 
 
 @dataclass
-class _Tools:
-    """The tool calls of a `_Task`."""
+class _Tries:
+    """What a `_Task` may try again."""
 
     task: _Task
-    is_all: bool
-    """The node has made no calls but those of one tool call."""
-    ids: set[str] = field(default_factory=set)
-    retried: bool = False
+    tools: dict[str, Round] = field(default_factory=dict)
+    """The latest try of each tool's call."""
+    nodes: dict[tuple[str, int], Round] = field(default_factory=dict)
+    """Those of the nodes in subgraphs without checkpoints, by path and number."""
+    has_tasks: bool = False
+    """Whether a try has called a `@task`, which the next would give another number."""
 
 
 class _NodeRun:
@@ -86,7 +96,10 @@ class _NodeRun:
         settings = task.settings
         self.task, places = task, places_of(settings)
         self.place = places[0]
-        self._retriable = next((it for it in reversed(places) if it.may_be_retried), None)
+        may_repeat = task.nodes.has_tasks_in_rounds
+        self._retriable = next(
+            (it for it in reversed(places) if it.may_be_retried or may_repeat(it.callers)), None
+        )
         self._failure: StatewardError | None = None
         self._awaited: dict[str, str] = dict(self.place.checkpoints)
         self._durability = settings.get("__pregel_durability", "async")
@@ -105,9 +118,9 @@ class _NodeRun:
         self._namespace = self.place.path.rpartition("|")[0]
         self._retried = task.nodes.retries.first_names(self._namespace)
         self.run = InternalRun(runs, Opening(name=self._name(runs), resume_from="latest"))
-        self.run.begin_hosted(self._before_work)
+        self.run.begin_hosted(self._before_work, self._rounds)
         self._is_open, self._lock = True, threading.Lock()
-        self.is_outdated, self._replay = False, self.run.replay
+        self._replay = self.run.replay
 
     @property
     def pause(self) -> RunPausedError | None:
@@ -164,22 +177,11 @@ class _NodeRun:
         await self._wait_for_checkpoints(call)
         if call.effect and call.new and self._may_have_moved:
             await self.run.steps.blocking(call, partial(self._require_first, call))
-        if call.effect and call.new and call.occurrence > 1:
-            self._require_no_retry(call)
 
-    def _require_no_retry(self, call: Call) -> None:
-        """A new attempt would take the rest of the node back to its start too."""
-        tools, recorded = self.task.nodes.tools_of(self.task), self.run.replay.recorded
-        step = recorded.find((call.path, call.digest, call.occurrence - 1))
-        if tools and tools.retried and step and self.run.attempt.fold.is_effect(step):
-            record = self.run.attempt.fold.results.get(step)
-            if record and not is_accepted(self.run.attempt, step, record):
-                again = self.run.advice.command("resolve", "--accept", step)
-                raise self.run.advice.pause(
-                    "changed",
-                    f"a tool was tried again, and would repeat {step!r}.",
-                    f"Resume the graph. Or, to have it done again:\n  {again}",
-                )
+    def _rounds(self) -> list[Round]:
+        config = var_child_runnable_config.get() or {}
+        nodes = unsaved(config.get("configurable", {}))
+        return [*rounds_in(config), *(self.task.nodes.round_of(self.task, *it) for it in nodes)]
 
     def _require_first(self, call: Call) -> None:
         """A `@task` is known only by its number, which an edit or a retry can change."""
@@ -250,7 +252,7 @@ class NodeRuns:
         self.retries = Retries()
         self._open: dict[str, _NodeRun] = {}
         self._effects: dict[str, Effects] = {}
-        self._tools: dict[str, _Tools] = {}
+        self._tries: dict[str, _Tries] = {}
         self._lock = threading.Lock()
 
     def loading(self, config: RunnableConfig) -> None:
@@ -260,29 +262,42 @@ class NodeRuns:
                 self._open.pop(run.task.path, None)
         self.retries.note(config["configurable"])
         if tools := sys.modules.get("langchain_core.tools.base"):
-            _follow(tools.BaseTool)
+            follow_tools(tools, _begin_tool)
 
     def _paused(self) -> list[_NodeRun]:
         return [run for run in self._open.copy().values() if run.pause]
 
-    def tools_of(self, task: _Task) -> _Tools | None:
-        tools = self._tools.get(task.path)
-        return tools if tools and tools.task == task else None
+    def _tries_of(self, task: _Task) -> _Tries:
+        known = self._tries.get(task.path)
+        if not known or known.task != task:
+            known = self._tries[task.path] = _Tries(task)
+        return known
 
-    def begin_tool(self, task: _Task, call_id: str) -> None:
+    def has_tasks_in_rounds(self, task_ids: list[str]) -> bool:
+        known = self._tries.copy().items()
+        return any(it.has_tasks and path.endswith(tuple(task_ids)) for path, it in known)
+
+    def begin_round(self, task: _Task, before: Round | None, is_alone: bool = False) -> Round:
+        begun = self.retries.count(task.path)
+        if before and before.subgraphs != begun:
+            self.retries.note_round(task.path, is_alone)
+        return Round(before, begun, lambda: setattr(self._tries_of(task), "has_tasks", True))
+
+    def begin_tool(self, task: _Task, call_id: str) -> Round:
         with self._lock:
-            known = self._open.get(task.path)
-            known = known if known and known.task == task else None
-            tools = self._tools[task.path] = self.tools_of(task) or _Tools(task, not known)
-            if call_id not in tools.ids:
-                tools.is_all &= not tools.ids
-                tools.ids.add(call_id)
-                return
-            self.retries.note_tool(task.path, tools.is_all)
-            if known and tools.is_all:
-                known.is_outdated = True
-            elif known:
-                tools.retried = True
+            tools = self._tries_of(task).tools
+            before = tools.get(call_id)
+            is_alone = len(tools) == 1 and bool(before and before.is_first_to_begin)
+            tools[call_id] = self.begin_round(task, before, is_alone)
+            return tools[call_id]
+
+    def round_of(self, task: _Task, path: str, number: int) -> Round:
+        with self._lock:
+            nodes = self._tries_of(task).nodes
+            if (path, number) not in nodes:
+                earlier = (nodes.get((path, n)) for n in range(number, 0, -1))
+                nodes[path, number] = Round(next(filter(None, earlier), None), 0)
+            return nodes[path, number]
 
     @contextmanager
     def effects_below(self, path: str, load: Callable[[], Effects]) -> Iterator[Effects]:
@@ -295,7 +310,7 @@ class NodeRuns:
         _require_going([run for run in self._paused() if run.is_beneath(task)])
         with self._lock:
             known = self._open.get(task.path)
-            if not known or known.task != task or known.is_outdated:
+            if not known or known.task != task:
                 if known:
                     with suppress(StatewardError):
                         known.end({"__error__": RuntimeError("The node is tried again.")})
@@ -310,7 +325,7 @@ class NodeRuns:
         if writes.keys() == {"__resume__"}:  # That is written before the node is run.
             return False
         self.retries.forget(task_id)
-        for kept in (self._effects, self._tools):
+        for kept in (self._effects, self._tries):
             for path in [path for path in kept.copy() if task_id in path]:
                 kept.pop(path, None)
         runs = [run for path, run in self._open.copy().items() if task_id in path]
@@ -322,13 +337,15 @@ class NodeRuns:
         return has_failed and bool(runs)
 
     @contextmanager
-    def saving(self, config: RunnableConfig) -> Iterator[None]:
+    def saving(self, config: RunnableConfig, is_input: bool) -> Iterator[None]:
         """A checkpoint may be saved before its parent's writes, and must not pass a pause."""
         parent, runs = get_checkpoint_id(config), self._open.copy().values()
         try:
             passed = [r for r in runs if parent in r.task.settings["checkpoint_map"].values()]
             self._end(passed, {})
             _require_going(passed)
+            if is_input:
+                require_no_repeat(config)
             yield
         except Exception as error:
             self.unsaved[str(config["configurable"]["thread_id"])] = error
@@ -359,8 +376,8 @@ def _effects_of(run: Attempt) -> Iterator[tuple[str, tuple[str, str], Record[Any
             yield step, (name, record.payload.arguments), record
 
 
-def _current_task() -> _Task | None:
-    config = var_child_runnable_config.get() or {}
+def _current_task(config: RunnableConfig | None = None) -> _Task | None:
+    config = config or var_child_runnable_config.get() or {}
     settings: Any = config.get("configurable", {})
     nodes = getattr(settings.get("__pregel_checkpointer"), "_nodes", None)
     if not isinstance(nodes, NodeRuns) or "__pregel_task_id" not in settings:
@@ -372,17 +389,17 @@ def _current_task() -> _Task | None:
     return _Task(nodes, info.checkpoint_ns, turn, settings)
 
 
-@cache
-def _follow(tool: Any) -> None:
-    """A callback could say when a tool begins too, but would slow every node of every graph."""
-    parse = tool._to_args_and_kwargs
+def _begin_retry(config: RunnableConfig, before: Round | None) -> Round:
+    task = _current_task(config)
+    if task and before:  # Such a retry is often for a better answer from a step.
+        before.drop_last_steps()
+    return task.nodes.begin_round(task, before) if task else Round(before, None)
 
-    def begin(self: Any, tool_input: Any, tool_call_id: str | None) -> Any:
-        if tool_call_id and (task := _current_task()):
-            task.nodes.begin_tool(task, tool_call_id)
-        return parse(self, tool_input, tool_call_id)
 
-    tool._to_args_and_kwargs = begin
+def _begin_tool(config: RunnableConfig, call_id: str) -> Round | None:
+    task = _current_task(config)
+    return task.nodes.begin_tool(task, call_id) if task else None
 
 
 find_hosts.append(_current_task)
+follow_retries(_begin_retry)

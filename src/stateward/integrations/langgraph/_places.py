@@ -5,9 +5,11 @@ retries the node, so the same work gets another number, and so another id.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from inspect import getclosurevars, isfunction
+from itertools import takewhile
 from typing import Any
 
 _HANDLER = "node_error_handler"
@@ -33,8 +35,8 @@ class Place:
 def _loops(settings: Mapping[str, Any]) -> Iterator[tuple[Any, Mapping[str, Any]]]:
     """What runs the task's graph and each graph round it, with the settings of its task."""
     while call := settings.get("__pregel_call"):
-        while isfunction(call):  # A node's time limit wraps it.
-            call = getclosurevars(call).nonlocals["call"]
+        while isfunction(call):  # A node's time limit wraps it, and so does a try.
+            call = vars(call).get("inner") or getclosurevars(call).nonlocals["call"]
         yield (loop := call.keywords["schedule_task"].__self__), settings
         settings = loop.config["configurable"] if loop.is_nested else {}
 
@@ -47,6 +49,14 @@ def saved_task(settings: Mapping[str, Any]) -> Mapping[str, Any] | None:
             break
         found = own if loop.checkpointer is not None else None
     return found
+
+
+def unsaved(settings: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
+    """The nodes of such subgraphs that the code is in: the path of each, and which try it is at."""
+    saved = saved_task(settings)
+    for _, own in takewhile(lambda it: it[1] is not saved, _loops(settings)):
+        info = own["__pregel_runtime"].execution_info
+        yield info.checkpoint_ns, info.node_attempt
 
 
 def places_of(settings: Mapping[str, Any]) -> list[Place]:
@@ -75,17 +85,22 @@ def _place(loop: Any, settings: Mapping[str, Any]) -> Place:
 
 
 class Retries:
-    """The subgraphs that nodes have begun while they, or their tools, were tried again."""
+    """The subgraphs that nodes have begun while they, or a part of them, were tried again."""
 
     def __init__(self) -> None:
         self._begun: dict[tuple[str, int, int], list[str]] = {}
-        self._tools: dict[str, int] = {}
-        """By a node's path, how often a tool has been tried again."""
+        self._loads: Counter[str] = Counter()
+        self._rounds: Counter[str] = Counter()
+        """By a node's path, how often a part of it that began a subgraph has been tried again."""
         self._partial: set[str] = set()
-        """The nodes that have other tools too, whose subgraphs are counted with that one's."""
+        """The nodes that may have other subgraphs too, which are counted with that part's."""
 
-    def note_tool(self, path: str, is_alone: bool) -> None:
-        self._tools[path] = self._tools.get(path, 0) + 1
+    def count(self, path: str) -> int:
+        """Goes up whenever that node begins a subgraph."""
+        return self._loads[path]
+
+    def note_round(self, path: str, is_alone: bool) -> None:
+        self._rounds[path] += 1
         if not is_alone:
             self._partial.add(path)
 
@@ -95,7 +110,8 @@ class Retries:
         namespace = settings.get("checkpoint_ns", "")
         if not (caller and namespace):
             return
-        tries = caller.node_attempt, self._tools.get(caller.checkpoint_ns, 0)
+        self._loads[caller.checkpoint_ns] += 1
+        tries = caller.node_attempt, self._rounds[caller.checkpoint_ns]
         if tries > (1, 0):
             begun = self._begun.setdefault((caller.checkpoint_ns, *tries), [])
             begun += [namespace] * (namespace not in begun)
@@ -118,6 +134,6 @@ class Retries:
     def forget(self, task_id: str) -> None:
         for key in [key for key in self._begun.copy() if task_id in key[0]]:
             self._begun.pop(key, None)
-        for path in [path for path in self._tools.copy() if task_id in path]:
-            self._tools.pop(path, None)
+        for path in [path for path in self._loads.copy() if task_id in path]:
+            del self._loads[path], self._rounds[path]
             self._partial.discard(path)

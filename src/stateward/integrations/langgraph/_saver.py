@@ -127,7 +127,7 @@ class StatewardSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        with self._nodes.saving(config):
+        with self._nodes.saving(config, metadata.get("source") == "input"):
             return self._put(config, checkpoint, metadata)
 
     def _put(
