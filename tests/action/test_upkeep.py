@@ -15,6 +15,7 @@ from support.runner import Step
 from support.upkeep import DISPATCHED, place  # noqa: F401
 from support.webhook import Webhook
 
+import stateward
 from stateward.engine import Engine
 from stateward.github import runtime
 from stateward.github.workflows import UPKEEP
@@ -256,11 +257,40 @@ def test_an_edit_that_starts_no_workflow_has_triage_started_again(place, jobs, h
             if how == "edited twice":
                 client.patch(path, {"title": "Start?"})
             jobs.apply(again, {"inputs": again.inputs})
+            again.finish("success")
             assert "[Q] Start?" in json.dumps(server.requests[-1])
+        if how == "edited twice":
+            [third] = place.actions.queued()
+            work(third, {"inputs": third.inputs})
+            jobs.apply(third, {"inputs": third.inputs})
 
-    assert place.sent() == [{"number": str(issue["number"])}] * (how != "closed")
+    starts = {"closed": 0, "edited twice": 2}.get(how, 1)
+    assert place.sent() == [{"number": str(issue["number"])}] * starts
     assert {effect["status"] for effect in cli_json("audit", name)["effects"]} == {"not_done"}
-    assert len(client.get(f"{path}/comments")) == (how not in ("closed", "edited twice"))
+    assert len(client.get(f"{path}/comments")) == (how != "closed")
+
+
+def test_a_workflow_that_edits_its_own_issue_is_not_started_for_ever(place, jobs):  # noqa: F811
+    client, event = place.github.client(), {}
+    place.actions.workflows["job.yml"] = {True: {"workflow_dispatch": {"inputs": {"number": {}}}}}
+    number = client.post("/repos/octo/app/issues", {"title": "Edited"})["number"]
+    Path(".github/stateward.yml").write_text("proposals: {effects: [comment]}")
+    comment = {"number": number, "body": "Hi", "only_if": {"version": "older", "or_again": True}}
+    queued = [place.github.run("job.yml", event="issues")]
+    for turn in range(6):
+        [run] = queued
+        with (
+            place.inside(run, event),
+            stateward.open(proposals="proposals") as state,
+            state.run(f"r{turn}") as opened,
+        ):
+            opened.propose("comment", "comment", comment)
+        jobs.work(run, event, run='cat proposals > "$STATEWARD_PROPOSALS"; rm proposals')
+        jobs.apply(run, event)
+        run.finish("success")
+        queued = place.actions.queued()
+
+    assert (queued, place.sent()) == ([], [{"number": str(number)}] * 5)
 
 
 LEG = """

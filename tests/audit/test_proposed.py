@@ -19,13 +19,12 @@ POST = stateward.EffectKind("post", dict, lambda result, idempotency_key: result
 @pytest.mark.parametrize(
     ("result", "rejected", "status"),
     [
-        ({"skipped": "#1 has changed.", "outdated": 1}, False, "not_done"),
+        ({"skipped": "the logo, which was too large"}, False, "done"),
         ({"sent": 1}, True, "not_done"),
-        ({"skipped": "ann", "sent": "bob"}, False, "done"),
         ({"rejected": "by the bank"}, False, "done"),
     ],
 )
-def test_an_effect_that_was_skipped_or_rejected_is_not_shown_as_done(result, rejected, status):
+def test_whether_an_effect_was_done_is_not_guessed_from_its_result(result, rejected, status):
     Path("kinds.py").write_text(KINDS)
     write_config(f"proposals: {{{'approve' if rejected else 'effects'}: [post]}}")
     with stateward.open(proposals="p") as state, state.run("r") as run:

@@ -391,5 +391,5 @@ def test_an_erasure_is_not_taken_for_the_work_that_it_records_again():
     cli("state", "erase", "k")
 
     after = cli_json("audit", "r")
-    assert [attempt["outcome"] for attempt in after["attempts"]] == ["unknown", "upkeep"]
+    assert [attempt["outcome"] for attempt in after["attempts"]] == ["paused", "upkeep"]
     assert after["effects"] == [mailed]

@@ -24,7 +24,7 @@ def hand_on(job: WorkflowJob, engine: Engine, rows: list[RunRow], status: int) -
     """`rows` are the runs that this workflow run changed. Returns the job's exit status."""
     runs, still_open = engine.runs, [row.name for row in rows if row.state.status not in ENDED]
     others = [] if job.on_artifacts else _due_here(engine, still_open)
-    issues = {row.name: number for row in rows if (number := outdated(runs, row.name))}
+    issues = {row.name: number for row in rows if (number := outdated(runs, row))}
     if not (still_open or others or issues):
         continuation.forget_ended(job, engine, rows)
         return status

@@ -105,7 +105,7 @@ class Job:
         for step, record in fold.proposals.items():
             if record.payload.kind == kind:
                 if result := fold.results.get(step):
-                    return bool(why_skipped(loads(result.payload.value)))
+                    return result.payload.undone == "skipped"
                 asked = loads(record.payload.arguments).get("only_if", {})
                 return bool(asked.get("version", version) != version)
         return False

@@ -10,6 +10,8 @@ from stateward.audit.entries import Usage, moment, parsed
 from stateward.audit.model import AttemptSummary, Saved
 from stateward.log import records as kinds
 from stateward.log.records import Record
+from stateward.runs.fold import ANSWERED_NOT_DONE, NOT_DONE
+from stateward.runs.lease import BY_HAND
 
 _PARENT = re.compile(r"(.*#\d+)/.*", re.DOTALL)
 
@@ -28,13 +30,25 @@ class Attempts:
         self._results: dict[str, Saved] = {}
         self._inner_seconds: dict[str, float] = {}
         self._standing = Saved()
+        self._upkeep: dict[int, float] = {}
+        """When each began that was not to run the code. A script may still have joined it."""
+        self._gap = self._lost = 0
+        """Before this attempt, a step was forgotten that has no result on record. It is lost only
+        if a compaction has come since."""
 
     def add(self, record: Record[Any]) -> None:
         payload, current = record.payload, self._current
         if isinstance(payload, kinds.Attempt):
             self._current = self._attempts[payload.epoch] = _begun(payload.epoch, record)
             self._current.saved = replace(self._standing)
+            if payload.upkeep and current:  # An archive's copy of a run begins with one.
+                self._upkeep[payload.epoch] = record.header.time
+        elif isinstance(payload, kinds.Snapshot):
+            self._lost = self._gap
         elif isinstance(payload, kinds.Forget):
+            is_gap = any(step not in self._results for step in payload.steps)
+            if current and is_gap and payload.reason not in (NOT_DONE, ANSWERED_NOT_DONE):
+                self._gap = current.number
             for step in payload.steps:
                 self._drop(step)
             if current and current.number not in self._at_work:
@@ -47,6 +61,8 @@ class Attempts:
             by_hand = getattr(payload, "settled_by", "") not in ("", "probe")
             if isinstance(payload, kinds.Result):
                 self._keep(record.step, payload)
+            if current and current.number in self._upkeep:  # The first record may be gone.
+                again |= getattr(payload, "started", 0) < self._upkeep[current.number]
             if current and not again and not by_hand:
                 self._at_work.add(current.number)
                 current.steps += isinstance(payload, kinds.Result)
@@ -70,21 +86,30 @@ class Attempts:
         """`states` are the run's records in `main`, which say how each attempt ended."""
         attempts = {number: replace(attempt) for number, attempt in self._attempts.items()}
         claimed: set[int] = set()
-        erased_at = erasures = 0
+        upkeep, erased_at, erasures = set(self._upkeep), 0, 0
         for record in states:
             state = record.payload
             attempt = attempts.setdefault(state.epoch, _begun(state.epoch, record))
-            upkeep = state.epoch not in claimed and state.status != "running"
+            is_first = state.epoch not in claimed
             claimed.add(state.epoch)
+            if state.worker or state.reason in BY_HAND or (is_first and state.status != "running"):
+                upkeep.add(state.epoch)
+            elif state.epoch in self._upkeep:
+                upkeep.discard(state.epoch)
             if state.erasures > erasures:
                 erased_at, erasures = state.epoch, state.erasures
-            if (upkeep and not attempt.steps) or state.status == "abandoned":
-                attempt.outcome = "upkeep"
-            elif attempt.outcome != "upkeep" and state.status not in ("running", attempt.outcome):
+                # The erasure has taken the record of that attempt's end, and repeats its status.
+                if (last := attempts.get(state.epoch - 1)) and last.outcome == "running":
+                    last.outcome = "superseded" if state.status == "running" else state.status
+                    last.reason = state.reason
+            if state.status not in ("running", attempt.outcome):
                 attempt.outcome, attempt.reason = state.status, state.reason
                 attempt.ended_at = moment(record.header.time)
         for number, attempt in attempts.items():
-            if attempt.outcome == "running" and number < max(attempts):
+            attempt.partial = number < self._lost
+            if (number in upkeep and not attempt.steps) or attempt.outcome == "abandoned":
+                attempt.outcome, attempt.reason, attempt.partial = "upkeep", "", False
+            elif attempt.outcome == "running" and number < max(attempts):
                 attempt.outcome = "unknown" if number < erased_at else "superseded"
             worked = number in self._at_work or attempt.outcome == "finished"
             if attempt.outcome == "upkeep" or not worked:

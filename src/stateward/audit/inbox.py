@@ -12,6 +12,7 @@ from stateward.audit.model import Waiting
 from stateward.audit.run import asks_of, waiting_for
 from stateward.engine import Engine
 from stateward.errors import StateAccessDeniedError, StateIntegrityError
+from stateward.memory.index import NEWEST_FIRST
 from stateward.memory.survey import Survey
 from stateward.memory.types import AgentContext
 from stateward.runs.fold import RunFold
@@ -43,8 +44,7 @@ class Inbox:
         engine = self._engine
         for start in count(0, _BATCH):
             with engine.main.lock:
-                clause = "may_wait = 1 ORDER BY rowid DESC LIMIT ? OFFSET ?"
-                rows = engine.main.fold.runs_where(clause, _BATCH, start)
+                rows = engine.main.fold.runs_where(f"may_wait = 1 {NEWEST_FIRST}", _BATCH, start)
             folds = engine.runs.glances.folds(rows)
             for row in rows:
                 try:

@@ -221,7 +221,7 @@ def _work(report: Report) -> Iterator[Block]:
                 a.number,
                 a.started_at,
                 _because(a.outcome, a.reason),
-                a.steps,
+                f"{a.steps} or more" if a.partial else a.steps,
                 _saved(a.saved) if a.saved.steps else "",
                 a.actor,
             )

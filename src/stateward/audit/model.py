@@ -86,6 +86,8 @@ class AttemptSummary(Struct, kw_only=True):
     `unknown` if an erasure may have taken the record of its end."""
     reason: str = ""
     steps: int = 0
+    partial: bool = False
+    """`gc` or an erasure has dropped steps that may be its own, so its counts may be too low."""
     saved: Saved = field(default_factory=Saved)
 
 
@@ -101,7 +103,7 @@ class RunSummary(Struct, kw_only=True):
     attempt: int
     started_at: str
     updated_at: str
-    """When anything was last recorded of it."""
+    """When it ended, or else when anything was last recorded of it."""
     holder: str = ""
     """Of a running run: `alive`, `gone` or `unknown`."""
     needs: list[str] = []

@@ -19,10 +19,12 @@ from stateward.errors import StateIntegrityError, StateNotFoundError
 from stateward.log import records as kinds
 from stateward.log.log import MAIN
 from stateward.log.tail import Tail
+from stateward.memory.index import NEWEST_FIRST
 from stateward.memory.types import AgentContext
 from stateward.runs.disclosure import Disclosure, may_quote, without_words
 from stateward.runs.glances import with_history
 from stateward.runs.ids import TRANSACTIONS
+from stateward.runs.lease import BY_HAND
 from stateward.upkeep.streams import Progress
 from stateward.upkeep.verify import verify
 
@@ -121,10 +123,10 @@ def _last(entries: Iterable[Entry], limit: int) -> tuple[list[Entry], int]:
 
 def transactions(engine: Engine, *, limit: int = PAGE, offset: int = 0) -> list[Transaction]:
     """Those that this repository led or took part in, the most recently changed first."""
-    query = "SELECT name FROM runs WHERE name GLOB '{}*' ORDER BY +rowid DESC LIMIT ? OFFSET ?"
+    query = f"SELECT name FROM runs WHERE name GLOB '{TRANSACTIONS}*' {NEWEST_FIRST}"
     engine.gate.catch_up()
     with engine.main.lock:
-        names = engine.main.fold.db.rows(query.format(TRANSACTIONS), (limit, offset))
+        names = engine.main.fold.db.rows(query, (limit, offset))
     with engine.log.backend.one_reading():
         return [found for (name,) in names if (found := transaction(engine, name))]
 
@@ -146,7 +148,7 @@ class StoreLog:
         self._writers_in = lru_cache(64)(self._writers) if steps else None
         self._engine, self._context, self._tail = engine, context, Tail(engine.log, MAIN)
         self._disclosure_of = lru_cache(64)(self._disclosure)
-        self._open: dict[str, tuple[int, str]] = {}
+        self._last: dict[str, tuple[int, str, str]] = {}
 
     def news(self, progress: Progress | None = None) -> Iterator[Entry]:
         """Streams all that this object has not given yet."""
@@ -196,10 +198,12 @@ class StoreLog:
         return attempt.stream.head().position, shown
 
     def _repeats(self, run: str, state: kinds.RunState) -> bool:
-        last = self._open.pop(run, None)
-        if state.status == "running":
-            self._open[run] = state.epoch, state.status
-        return state.thinned or last == (state.epoch, state.status)
+        """Work on a run's record states again how the run stood."""
+        last, now = self._last.get(run), (state.epoch, state.status, state.reason)
+        self._last[run] = now
+        is_same = last and last[1:] == now[1:] and (last[0] == state.epoch or state.worker)
+        is_by_hand = state.status == "running" and state.reason in BY_HAND
+        return bool(is_same or is_by_hand or state.thinned)
 
 
 def every_run(

@@ -148,7 +148,8 @@ class RunAudit:
         last = self._states[-1].payload if self._states else None
         if isinstance(state := record.payload, kinds.RunState):
             self._states.append(record)
-            if state.status == "running" or (last and last.status == state.status):
+            is_same = last and (last.status, last.reason) == (state.status, state.reason)
+            if state.status == "running" or is_same:
                 return  # The attempt's own record tells of its beginning.
         if entry := entry_for(record):
             entry.attempt = entry.attempt or (last.epoch if last else 0)
@@ -289,7 +290,9 @@ class RunAudit:
         fold = self.fold
         newest: dict[str, tuple[Record[Any], Any]] = {}
         denials = (r for r in fold.traces if r.payload.reason == ANSWERED_NOT_DONE)
-        newest.update((record.step, (record, "not_done")) for record in denials)
+        # A decline that has ended the run is released, so that the next attempt tries again.
+        declines = (r for r in self.failures.values() if r.payload.effect and not r.payload.doubt)
+        newest.update((record.step, (record, "not_done")) for record in (*declines, *denials))
         newest.update((record.step, (record, "proposed")) for record in fold.unperformed())
         newest.update((step, (record, "not_done")) for step, record in fold.declined().items())
         ended = self.row.state.status in ENDED

@@ -6,7 +6,7 @@ from stateward.audit.entries import moment
 from stateward.audit.model import RunSummary
 from stateward.engine import Engine
 from stateward.errors import StateIntegrityError
-from stateward.memory.index import RunRow
+from stateward.memory.index import NEWEST_FIRST, RunRow
 from stateward.memory.types import AgentContext
 from stateward.runs.fold import RunFold
 from stateward.runs.standing import Standing
@@ -32,7 +32,7 @@ def search(
         "started < ?": until,
     }
     given = {clause: value for clause, value in wanted.items() if value not in ("", None)}
-    clause = f"{' AND '.join(given) or 1} ORDER BY rowid DESC LIMIT ? OFFSET ?"
+    clause = f"{' AND '.join(given) or 1} {NEWEST_FIRST}"
     engine.gate.catch_up()
     with engine.main.lock:
         return engine.main.fold.runs_where(clause, *given.values(), limit, offset)

@@ -1,6 +1,5 @@
 """A record in a few words, for commit messages and logs. Values never appear."""
 
-import re
 from typing import Any
 
 from stateward._util.wording import count
@@ -10,14 +9,13 @@ from stateward.log.records import Record
 from stateward.stores.protocol import Note
 
 _MOST_LINES = 50
-_LEFT_UNDONE = re.compile(rb'\{"(skipped|rejected)":"(?:[^"\\]|\\.)*"(?:,"outdated":\d+)?\}')
 
 
 def left_undone(result: kinds.Result) -> str:
     """`skipped` or `rejected`, for an effect that has a result only so that its run can go on."""
-    found = _LEFT_UNDONE.fullmatch(result.value) if result.effect else None
-    how = found[1].decode() if found else ""
-    return how if how == "skipped" or result.settled_by else ""
+    if result.settled_by not in ("", "probe") and not result.occurrence:  # Format 1 has no field.
+        return result.undone or "rejected" * (bytes(result.value)[:12] == b'{"rejected":')
+    return result.undone
 
 
 def describe(record: Record[Any]) -> str:
@@ -31,8 +29,8 @@ def describe(record: Record[Any]) -> str:
             return f"Source {name!r} is {status}" + (f": {reason!r}" if reason else "")
         case kinds.RunState(status=status, reason=reason):
             return f"Run {record.run!r} is {status}" + (f" ({reason})" if reason else "")
-        case kinds.Attempt(epoch):
-            return f"Begin attempt {epoch}"
+        case kinds.Attempt(epoch, upkeep):
+            return "Begin work on the run's record" if upkeep else f"Begin attempt {epoch}"
         case kinds.Result() as result if how := left_undone(result):
             return f"Effect {step!r} was not done: it was {how}"
         case kinds.Result(effect=effect, settled_by=by):

@@ -281,10 +281,16 @@ class RunState(Stored, frozen=True):
     """It stopped with no effect, approval or question open, so an inbox need not read it."""
     worker: Actor | None = None
     """Who made the last attempt, if this record is another's work on the run's record."""
+    ended: float = 0
+    """When the run ended, if that was before such work."""
+    skipped: bool = False
+    """It has finished with an effect that was skipped."""
 
 
 class Attempt(Stored, frozen=True):
     epoch: int
+    upkeep: bool = False
+    """It was begun to change the run's record, and not to run its code."""
 
 
 class Origin(Stored, frozen=True):
@@ -350,6 +356,8 @@ class Result(Stored, frozen=True):
     """Why the value of an effect, which was done, could not be stored."""
     held: str = ""
     """Six hex digits for each text or number that its function or an opaque argument held."""
+    undone: Literal["", "skipped", "rejected"] = ""
+    """The effect was not performed, and has a result only so that its run can go on."""
 
 
 class Failure(Stored, frozen=True):

@@ -20,7 +20,7 @@ from stateward.memory.database import Database
 from stateward.memory.liveness import Liveness
 from stateward.memory.pieces import Pieces
 
-SCHEMA_VERSION = 7
+SCHEMA_VERSION = 8
 """Part of the file's name. Raise it with any change to the tables."""
 
 _SCHEMA = """
@@ -42,9 +42,10 @@ CREATE TABLE IF NOT EXISTS sources (
 CREATE TABLE IF NOT EXISTS runs (
     name TEXT UNIQUE, series, status, time, started, may_wait, fell_short, actor, salt, state);
 CREATE INDEX IF NOT EXISTS by_series ON runs (series, length(name), name);
-CREATE INDEX IF NOT EXISTS by_status ON runs (status);
-CREATE INDEX IF NOT EXISTS may_wait ON runs (may_wait);
-CREATE INDEX IF NOT EXISTS fell_short ON runs (fell_short);
+CREATE INDEX IF NOT EXISTS by_status ON runs (status, time);
+CREATE INDEX IF NOT EXISTS by_time ON runs (time);
+CREATE INDEX IF NOT EXISTS may_wait ON runs (may_wait, time);
+CREATE INDEX IF NOT EXISTS fell_short ON runs (fell_short, time);
 CREATE TABLE IF NOT EXISTS outbox (run TEXT, salt, record);
 CREATE INDEX IF NOT EXISTS by_run ON outbox (run);
 CREATE TABLE IF NOT EXISTS trail (run TEXT, position, time, actor, record);
@@ -65,6 +66,7 @@ _GLANCE = (
     "WHERE h.key = ? AND NOT deleted"
 )
 _PAGE = 500
+NEWEST_FIRST = "ORDER BY time DESC, rowid DESC LIMIT ? OFFSET ?"
 
 _FACT = msgspec.json.Decoder(Fact)
 
@@ -302,7 +304,8 @@ class Index(Base):
         before = self.run(record.run) if state.erasures else None
         may_wait = state.status not in ("finished", "abandoned") and not state.quiet
         fell_short = state.status == "failed" or (state.status == "finished" and bool(state.reason))
-        row = (state.series, state.status, header.time, state.started, may_wait, fell_short)
+        time = state.ended or header.time
+        row = (state.series, state.status, time, state.started, may_wait, fell_short)
         self._rows(
             "REPLACE INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (record.run, *row, encode(state.worker or header.actor), record.salt, encode(state)),
@@ -462,8 +465,7 @@ class Index(Base):
         """The most recently changed come first."""
         filters = {name: v for name, v in (("status", status), ("series", series)) if v}
         where = " AND ".join(f"{name} = ?" for name in filters) or "1"
-        order = "ORDER BY rowid DESC LIMIT ? OFFSET ?"
-        return self.runs_where(f"{where} {order}", *filters.values(), limit, offset)
+        return self.runs_where(f"{where} {NEWEST_FIRST}", *filters.values(), limit, offset)
 
     def outbox(self, run: str) -> list[Record[Any]]:
         """Results that were committed with their facts, and may not be in the run's stream."""

@@ -413,7 +413,7 @@ class Application:
             by = attempt.fold.approvals[asked].payload.by
             value, now = dumps({"rejected": str(error)}), self._log.clock.now()
             result = kinds.Result(digest_of(record.payload), value, now, effect=True, settled_by=by)
-            result = replace(result, occurrence=record.payload.occurrence)
+            result = replace(result, occurrence=record.payload.occurrence, undone="rejected")
             attempt.writer.store(attempt.make(result, step, "tool_output"))
             self.report.warnings.append(f"{error} It was not performed.")
             return False

@@ -137,7 +137,7 @@ def _of_run(payload: Any) -> kinds.Stored | None:
             return replace(payload, error=repack(payload.error), summary=storable(payload.summary))
         case kinds.Call(path="", key="") | kinds.Patch():
             return payload
-        case kinds.Result(effect=False, settled_by="", erased="", refused=""):
+        case kinds.Result(effect=False, settled_by="", erased="", refused="", undone=""):
             _pins([*payload.relied, *payload.wrote])
             _time(payload.started, payload.seconds)
             return replace(payload, value=repack(payload.value), usage=repack(payload.usage))

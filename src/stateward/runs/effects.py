@@ -57,6 +57,10 @@ watchers: list[Callable[[Call], None]] = []
 Probe = Callable[[], Awaitable[Any]]
 
 
+class Skipped(dict[str, Any]):
+    """The result of an effect that has looked, and found that it is no longer to be performed."""
+
+
 class Effect:
     def __init__(
         self,
@@ -279,6 +283,8 @@ class Effect:
     def _result(self, value: Any) -> Result:
         """An effect whose result cannot be stored has been done all the same."""
         try:
+            if type(value) is Skipped:
+                return replace(self._steps.result(self._call, dict(value)), undone="skipped")
             return self._steps.result(self._call, value)
         except InvalidInputError as error:
             call, now = self._call, to_milliseconds(self._log.clock.now())

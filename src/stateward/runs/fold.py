@@ -354,10 +354,9 @@ class RunFold(Fold):
                 return "history" if record.step in asked and not is_erased else "drop"
             match record.payload:
                 # A failure's facts are how an erasure finds the run, whose status may quote it.
-                case kinds.Intent(stopped=held) | kinds.Failure(relied=held) if held:
+                # A decline stays as long as its intent, or the audit would see a doubt again.
+                case kinds.Intent() | kinds.Failure(effect=True) | kinds.Failure(relied=(_, *_)):
                     return "drop" if record.header.position < erased_at else "history"
-                case kinds.Intent(shown=held) if held and record.header.position < erased_at:
-                    return "drop"
             return "drop" if isinstance(record.payload, _NO_HISTORY) else "history"
 
         return keep

@@ -35,6 +35,9 @@ if TYPE_CHECKING:
 AUTOMATIC = "STATEWARD_RESUMED"
 """Names the run that `resume` has started this process for. It then takes over no live attempt."""
 
+BY_HAND = ("redo", "reopened")
+"""The reasons for which a person takes a run, only to pause it."""
+
 
 class Lease:
     def __init__(self, attempt: Attempt) -> None:
@@ -64,7 +67,8 @@ class Lease:
                 raise self.fenced()
             left = [r for r in (*outbox, *attempt.writer.left_behind()) if not fold.has_taken(r)]
             origin = [attempt.make(attempt.origin)] if attempt.origin else []
-            return [*left, *origin, *map(attempt.make, (kinds.Attempt(epoch), *then))]
+            begun = kinds.Attempt(epoch, upkeep or reason in BY_HAND)
+            return [*left, *origin, *map(attempt.make, (begun, *then))]
 
         with self._lock:
             if self.postponed:
@@ -110,8 +114,9 @@ class Lease:
             mirrored=False,
         )
         if upkeep:
-            return state
-        state = replace(state, status="running", reason=reason, message="", remedy="")
+            has_ended = state.status in ("finished", "abandoned")
+            return replace(state, ended=row.updated) if row and has_ended else state
+        state = replace(state, status="running", reason=reason, message="", remedy="", ended=0)
         return replace(state, holder=self._holder(), quiet=False)
 
     def _holder(self) -> Holder | None:
@@ -213,9 +218,11 @@ class Lease:
         self.let_go()
         self.hold()
         self._attempt.writer.flush()
-        self.mark(
-            lambda s: replace(s, status=status, reason=reason, message=message, remedy=remedy)
-        )
+        results = self._fold.results.values() if status == "finished" else ()
+        with self._stream.lock:
+            skipped = any(record.payload.undone == "skipped" for record in results)
+        said: dict[str, Any] = {"reason": reason, "message": message, "remedy": remedy}
+        self.mark(lambda state: replace(state, status=status, ended=0, skipped=skipped, **said))
         self._attempt.cache_if_open(status)
 
     def mark(self, change: Callable[[RunState], RunState]) -> None:

@@ -324,7 +324,7 @@ class Runs:
     def redo(self, name: str, pointer: str, *, by: str = "") -> None:
         attempt, by = self.read(name), storable(by or str(self.gate.log.actor))
         rewind.redo(attempt, pointer, by)
-        attempt.lease.take()
+        attempt.lease.take(reason="redo")
         attempt.writer.commit(lambda: rewind.redo(attempt, pointer, by))
         message = f"The run {name!r} will work again from {pointer!r}."
         attempt.lease.close("paused", "redo", message, self.advice(attempt).resume())
@@ -345,7 +345,7 @@ class Runs:
         attempt, by = self._for_operator(name, by, "Reopening a run")
         if attempt.found and attempt.found.state.status != "finished":
             raise StateConflictError(f"The run {name!r} has not finished, so it is not reopened.")
-        attempt.lease.take()
+        attempt.lease.take(reason="reopened")
         attempt.lease.close(
             "paused", "reopened", f"Reopened by {by}.", self.advice(attempt).resume()
         )

@@ -95,7 +95,7 @@ class Standing(Struct, kw_only=True):
     remedy: str = ""
     steps: int
     active: float
-    """When anything was last recorded of it."""
+    """When it ended, or else when anything was last recorded of it."""
     holder: holders.Life | Literal[""] = ""
     """Only a running run has one."""
     needs: list[Need] = []
@@ -125,7 +125,7 @@ def standing_of(
         reason=state.reason,
         message=without_words(row.name, state) if disclosure.hides_last(state) else state.message,
         steps=state.steps if state.status in ENDED else fold.steps,
-        active=max(row.updated, fold.active),
+        active=row.updated if state.status in ENDED else max(row.updated, fold.active),
     )
     if state.status not in ENDED:
         _Reading(found, fold, advice, now, observer, disclosure).fill_in(ask, hindrance)
@@ -308,7 +308,8 @@ class _Reading:
                 yield f"{request.by!r} has {request.answer} {step!r}"
         for step, result in fold.results.items():
             if result.payload.settled_by and result.header.position > paused_at:
-                yield f"{result.payload.settled_by!r} has settled {step!r} as done"
+                how = result.payload.undone or "done"
+                yield f"{result.payload.settled_by!r} has settled {step!r} as {how}"
         for trace in fold.traces:
             if trace.payload.by and trace.header.position > paused_at:
                 yield f"{trace.payload.by!r} has settled {trace.step!r} as {trace.payload.reason}"

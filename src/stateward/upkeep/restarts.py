@@ -27,7 +27,7 @@ from stateward.log.records import Origin, Restart
 from stateward.memory.index import RunRow
 from stateward.proposals.kinds.conditions import OUTDATED
 from stateward.runs.attempt import Attempt
-from stateward.runs.ids import TRANSACTIONS, first_id
+from stateward.runs.ids import TRANSACTIONS
 from stateward.runs.manager import Runs
 from stateward.runs.results import secrets_of
 from stateward.runs.standing import Standing
@@ -40,7 +40,7 @@ HELD = "held"
 _TRIGGER = "on: {workflow_dispatch: {inputs: {run-id: {required: false}}}}"
 _NOTHING_CONTINUES = "No workflow of this repository is recorded for it."
 _LOOK_SECONDS, _BUSY_SECONDS = 5, 30
-_MOST_A_DAY = 100
+_MOST_A_DAY, _MOST_FOR_AN_ISSUE = 100, 5
 
 
 class Restarts:
@@ -101,24 +101,24 @@ class Restarts:
                 return None
             if ending == "cancelled":
                 return hold(self._runs, run.row, "Its workflow run was cancelled on purpose.")
-        if not run.due or not self._is_within_budget(origin):
+        if not run.due or not self._spend(origin, "", _MOST_A_DAY):
             return None
         if refusal := self.start(run.row.name, origin):
             hold(self._runs, run.row, refusal)
             runtime.warn(f"The run {run.row.name!r} stays paused. {refusal}")
         return None
 
-    def _is_within_budget(self, origin: Origin) -> bool:
+    def _spend(self, origin: Origin, about: str, most: int) -> bool:
         """A read-only job can leave any number of runs, each of which would leave more."""
         table = Table(self._runs.gate.log, "upkeep", "dispatches", "dispatches in a day")
-        key, today = f"{origin.repository}/{origin.workflow}", iso(self._clock.now())[:10]
-        day, used = table.read().get(key, (today, 0))
-        if day == today and used >= _MOST_A_DAY:
-            runtime.warn(
-                f"{origin.workflow} was dispatched {used} times today. The rest must wait."
-            )
+        key, today = f"{origin.repository}/{origin.workflow}{about}", iso(self._clock.now())[:10]
+        counts = {key: used for key, (day, used) in table.read().items() if day == today}
+        if (used := counts.get(key, 0)) >= most:
+            why = f" for {about}." if about else ". The rest must wait."
+            runtime.warn(f"{origin.workflow} was dispatched {used} times today{why}")
             return False
-        table.put(key, [today, used * (day == today) + 1])
+        table.remove(lambda other: other not in counts, "past")
+        table.put(key, [today, used + 1])
         return True
 
     def start(self, name: str, origin: Origin) -> str:
@@ -144,13 +144,14 @@ class Restarts:
     def start_anew(self, name: str, number: int) -> None:
         """Starts the run's workflow for an issue that changed before the run's answer was posted.
 
-        A workflow that was itself given the number is not started, so that none can go on for ever.
+        That is done only a few times in a day, since the workflow itself may be what edits it.
         """
         origin = self.origin(self._runs.read(name))
         what = f"#{number} changed before the run {name!r} could answer it"
-        if not origin or "number" in loads(origin.inputs, secrets_of(self._runs.gate.log)):
+        is_owed = name in self._owed.read()
+        if not (origin and (is_owed or self._spend(origin, f"#{number}", _MOST_FOR_AN_ISSUE))):
             return runtime.warn(f"{what}. If it gets no answer, start its workflow by hand.")
-        if name not in self._owed.read():
+        if not is_owed:
             self._owed.put(name, number)
         try:
             self._workflows.dispatch(origin.workflow, origin.ref, {"number": str(number)})
@@ -169,14 +170,13 @@ class Restarts:
             self.start_anew(name, number)
 
 
-def outdated(runs: Runs, name: str) -> int:
+def outdated(runs: Runs, row: RunRow) -> int:
     """The issue that needs `start_anew`, if the run has finished and left one."""
-    attempt = runs.read(name)
-    row, comment = attempt.row(), attempt.fold.results.get(first_id("comment"))
-    if row and row.state.status == "finished" and comment:
-        with suppress(StatewardError, TypeError, KeyError, ValueError):  # Any step may be so named.
-            return int(loads(comment.payload.value)[OUTDATED])
-    return 0
+    if not (row.state.status == "finished" and row.state.skipped):
+        return 0
+    results = (record.payload for record in runs.read(row.name).fold.results.values())
+    said = (loads(r.value) for r in results if r.undone == "skipped" and not r.erased)
+    return next((int(each[OUTDATED]) for each in said if OUTDATED in each), 0)
 
 
 def continue_soon(runs: Runs, name: str, why: str) -> None:

@@ -46,7 +46,7 @@ class Tending:
             report = Application(runs, rules, AgentContext(), command=again).carry_on(name)
             if [each.reason for each in report.runs] == ["proposed"] and not finish(name):
                 continue_soon(runs, name, "its effects were performed")
-            if number := outdated(runs, name):
+            if number := outdated(runs, runs.row(name)):
                 self._restarts.start_anew(name, number)
             yield report
 

@@ -12,6 +12,7 @@ from stateward.audit.run import RunAudit
 from stateward.audit.summary import search, summaries, summary_of
 from stateward.audit.work import Turn, Work
 from stateward.errors import InvalidInputError, StateNotFoundError, StatewardError
+from stateward.log.notes import left_undone
 from stateward.log.records import Result, RunStatus
 from stateward.runs.retention import ENDED
 from stateward.values import NULL, loads
@@ -68,6 +69,7 @@ def run() -> str:
         chain=audit.chain(),
         waiting=audit.waiting(),
         attempt_count=sum(attempt.outcome != "upkeep" for attempt in attempts),
+        at_least="at least " * any(attempt.partial for attempt in attempts),
         saved=total(attempt.saved for attempt in attempts),
         models=audit.models(),
         effects=paging.sliced(effects, "effects", 10),
@@ -113,6 +115,7 @@ def step(problem: str = "") -> str:
         step=name,
         outcome=outcome,
         is_result=is_result,
+        undone=left_undone(outcome) if isinstance(outcome, Result) else "",
         withheld=withheld,
         value=loads(outcome.value) if isinstance(outcome, Result) and not withheld else None,
         printed=work.printed(record),
@@ -149,7 +152,7 @@ def _is_correctable(audit: RunAudit, step: str, *, only_empty: bool = False) -> 
     """Whether a person gave the step its result, and the run can still use another."""
     if audit.row.state.status in ENDED or not (record := audit.fold.results.get(step)):
         return False
-    is_by_hand = record.payload.settled_by not in ("", "probe")
+    is_by_hand = record.payload.settled_by not in ("", "probe") and not left_undone(record.payload)
     return is_by_hand and (record.payload.value == NULL or not only_empty)
 
 

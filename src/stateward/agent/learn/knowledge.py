@@ -13,10 +13,10 @@ from stateward._util.extras import needs
 from stateward.agent.learn.examples import Example, pick_examples
 from stateward.agent.learn.history import Issue, labelled
 from stateward.errors import InvalidInputError, StateNotFoundError, StateRefusedError
+from stateward.log.notes import left_undone
 from stateward.memory.client import gate_of
 from stateward.memory.session import Session
 from stateward.runs.attempt import Attempt
-from stateward.values import loads
 
 if TYPE_CHECKING:
     from stateward.agent.learn.classifier import Classifier, Prediction
@@ -180,13 +180,7 @@ def _was_given(memory: "GovernedStateClient", decision: "GovernedState") -> bool
     """A read-only job notes its label before `apply` gives it, skips it, or has it rejected."""
     fold = Attempt(gate_of(memory), decision.metadata.source_id.removeprefix("run:")).fold
     steps = (step for step, record in fold.proposals.items() if record.payload.kind == "label")
-    for step in steps:
-        if step not in fold.results:
-            return False
-        match loads(fold.results[step].payload.value):
-            case {"skipped": _} | {"rejected": _}:
-                return False
-    return True
+    return all((done := fold.results.get(s)) and not left_undone(done.payload) for s in steps)
 
 
 def _decisions(memory: "GovernedStateClient") -> list[tuple["GovernedState", _Decision]]:

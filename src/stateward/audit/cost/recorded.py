@@ -38,8 +38,9 @@ def measure(engine: Engine, series: str = "") -> Recorded | None:
         return None
     # A store that is younger than a month stands for one at the same rate.
     days = min(30, max(1, (now - min(row.state.started for row in every)) / _DAY))
-    # An unfinished run has done only part of its work.
-    sample = ([row for row in rows if row.state.status == "finished"] or rows)[:_SAMPLE]
+    # An unfinished run has done only part of its work, and a thinned one has kept only part.
+    finished = [row for row in rows if row.state.status == "finished"]
+    sample = ([row for row in finished if not row.state.thinned] or finished or rows)[:_SAMPLE]
     tally = _Tally(engine)
     for row in sample:
         tally.add_run(row)
@@ -73,7 +74,7 @@ class _Tally:
             for record in commit.records:
                 self._weigh(record)
                 match payload := record.payload:
-                    case kinds.Attempt():
+                    case kinds.Attempt(upkeep=False):
                         self.counts["jobs"] += 1
                     case kinds.Checkpoint():
                         self.counts["steps"] += 1

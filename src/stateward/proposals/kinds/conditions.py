@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from stateward.proposals.kinds.repository import Arguments, Repository
+from stateward.runs.effects import Skipped
 
 LabelName = Annotated[str, Meta(min_length=1, max_length=100)]
 SKIPPED = "skipped"
@@ -26,7 +27,7 @@ class Conditions(Arguments, frozen=True):
     or_again: bool = False
     """Whether a change asks for another run. One made with GITHUB_TOKEN starts none by itself."""
 
-    def unmet(self, repository: Repository, number: int) -> dict[str, Any] | None:
+    def unmet(self, repository: Repository, number: int) -> Skipped | None:
         """The effect's result, if it is to be skipped."""
         if not (self.version or self.without_labels):
             return None
@@ -34,10 +35,10 @@ class Conditions(Arguments, frozen=True):
         item = repository.client.get(f"{repository.path}/{kind}/{number}")
         if self.version and self.version != version_of(item):
             again = {OUTDATED: number} if self.or_again and item.get("state") != "closed" else {}
-            return {SKIPPED: f"#{number} has changed since it was read.", **again}
+            return Skipped({SKIPPED: f"#{number} has changed since it was read.", **again})
         present = {label["name"].casefold() for label in item.get("labels") or ()}
         if present.intersection(map(str.casefold, self.without_labels)):
-            return {SKIPPED: f"#{number} has been given another label."}
+            return Skipped({SKIPPED: f"#{number} has been given another label."})
         return None
 
 

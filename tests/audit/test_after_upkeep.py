@@ -1,0 +1,58 @@
+"""Work on a run's record, such as `gc` or a redo, does not change what is said of its past."""
+
+from contextlib import suppress
+
+import pytest
+from support.audited import attempt, model_call, report
+from support.cli import cli, cli_json
+from support.clock import FakeClock
+from support.page import visiting, write_config
+
+import stateward
+
+GC = ("gc", "--older-than", "0s")
+
+
+def test_a_thinned_run_keeps_its_end_and_its_place_and_says_what_it_has_lost():
+    write_config("state: {retention_steps: 1}")
+    for name, steps, time in (("old", 3, 1e9), ("new", 1, 1.1e9)):
+        with attempt(name, clock=FakeClock(time)) as run:
+            for turn in range(steps):
+                run.step("model", model_call, turn)
+    before = [(run["id"], run["updated_at"]) for run in cli_json("runs")]
+    cli(*GC)
+
+    assert [(run["id"], run["updated_at"]) for run in cli_json("runs")] == before
+    attempts = report(run="old")["attempts"]
+    assert [(a["outcome"], a["partial"]) for a in attempts] == [
+        ("finished", True),
+        ("upkeep", False),
+    ]
+    with visiting() as page:
+        assert "at least 110 tokens" in page.get("/run", id="old")
+        assert "at least" not in page.get("/run", id="new")
+
+
+@pytest.mark.parametrize("how", [("--redo", "start"), ("--reopen",)])
+def test_a_redo_or_a_reopening_is_no_attempt(how):
+    with attempt() as run:
+        run.step("model", model_call, "hi")
+    cli("resolve", "order", *how)
+
+    assert [a["outcome"] for a in report()["attempts"]] == ["finished", "upkeep"]
+    assert "1 attempt," in cli("audit", "order").stdout
+    assert cli("logs").stdout.count("is running") == 1
+
+
+@pytest.mark.parametrize("is_collected", [False, True])
+def test_a_decline_that_ended_the_run_is_listed_as_not_done(is_collected):
+    def charge(idempotency_key):
+        raise stateward.EffectNotDoneError("declined")
+
+    with suppress(stateward.EffectNotDoneError), attempt() as run:
+        run.effect("charge", charge)
+    if is_collected:
+        cli(*GC)
+
+    assert [(e["step"], e["status"]) for e in report()["effects"]] == [("charge#1", "not_done")]
+    assert report()["waiting"] == []
