@@ -20,6 +20,9 @@ inputs:
     description: Names one run. By default it is made from the workflow run's id.
   name:
     description: Tells apart the jobs of a matrix.
+  matrix:
+    description: Leave it out. It keeps a job of a matrix from replaying another's run.
+    default: ${{ toJSON(matrix) }}
   deadline:
     description: How long the command may work before its run pauses, such as `5h30m`.
   read-only:

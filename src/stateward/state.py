@@ -70,14 +70,11 @@ class State:
         """
         from stateward.runs.manager import Opening
         from stateward.runs.run import Run
+        from stateward.upkeep.workers import to_work_on
 
         if lineage not in ("step", "run"):
             raise InvalidInputError(f"lineage must be 'step' or 'run', not {lineage!r}.")
-        if series and run_id is None and os.environ.get("GITHUB_RUN_ID"):
-            from stateward.upkeep.workers import done_before
-
-            if name := done_before(self._engine.runs, series):
-                run_id, series = name, None
+        run_id, series = to_work_on(self._engine.runs, run_id, series)
         opening = Opening(name=run_id, series=series, resume_from=resume_from, lineage=lineage)
         opening.deadline = None if deadline is None else timestamp(deadline, "deadline")
         return Run(self._engine.runs, opening)

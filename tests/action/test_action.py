@@ -218,6 +218,23 @@ def test_one_dispatch_continues_every_job_of_a_matrix(github, store, quickly, se
     assert [run["status"] for run in cli_json("runs", "--store", store)] == ["finished"] * 2
 
 
+@pytest.mark.parametrize(("second", "matrix"), [("work", '{"to": "us"}'), ("other", "null")])
+def test_a_re_run_replays_only_its_own_jobs_run(github, store, quickly, second, matrix):
+    def work(name, to, matrix):
+        command = "stateward step send -- sh -c 'printenv | sed -n s/^to=//p >> calls'"
+        job = run.job(name, READ)
+        quickly(Step(job, store, run=command, series="n", matrix=matrix, env={"to": to}))
+        quickly(Step(run.job("apply"), store, mode="apply"))
+
+    run = github.run()
+    work("work", "eu", '{"to": "eu"}')
+    for _ in range(2):
+        run.rerun(all_jobs=True)
+        work(second, "us", matrix)
+    work("work", "eu", '{"to": "eu"}')
+    assert calls() == ["eu", "us"]
+
+
 def paused_at_deadline(github, store, quickly, name, *, permissions=None, first=False, status=0):
     """One workflow run whose agent pauses the run `name`."""
     run = github.run(event="issues" if first else "workflow_dispatch")

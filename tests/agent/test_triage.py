@@ -96,6 +96,14 @@ def test_it_remembers_that_it_has_answered(repo, server):
     assert "Title: Crash" in server.requests[1]["messages"][1]["content"]
 
 
+def test_a_re_run_begins_no_new_run_of_the_series_that_it_names(repo, server, monkeypatch):
+    issue = repo.issue("Crash")
+    monkeypatch.setenv("GITHUB_RUN_ID", "5")
+    for attempt in "12":
+        monkeypatch.setenv("GITHUB_RUN_ATTEMPT", attempt)
+        assert triage(issue, *server.options(), "--series", "n")["run"] == "n-1"
+
+
 def test_a_run_that_resumes_late_keeps_what_was_decided_meanwhile(repo, server):
     answered, labelled = repo.issue("Crash"), repo.issue("Hang")
     for issue in (answered, labelled):

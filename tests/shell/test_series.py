@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support.cli import cli
+from support.cli import STATEWARD, cli, cli_json
 from support.steps import follow, go_to_another_machine, lines, script
 
 pytestmark = pytest.mark.usefixtures("store")
@@ -108,6 +108,32 @@ def test_a_re_run_in_a_matrix_resumes_the_run_that_failed(monkeypatch):
     cli("step", "only b has this", "--", "true")
     job(monkeypatch, "matrix", 2, to="b")
     assert lines("ran") == ["a", "b"]
+
+
+def test_a_job_of_a_matrix_neither_replays_nor_resumes_anothers_run(monkeypatch):
+    def leg(to, attempt, **outcome):
+        monkeypatch.setenv("ACTIONS_ORCHESTRATION_ID", f"plan{attempt}.matrix.{to}")
+        job(monkeypatch, "matrix", attempt, to=to, **outcome)
+
+    leg("a", 1)
+    leg("b", 2, status=1)
+    monkeypatch.setenv("ACTIONS_ORCHESTRATION_ID", "plan2.matrix.c")
+    assert "another job of this matrix" in call("test", status=2).stderr
+    for to in "abc":
+        leg(to, 3)
+    assert lines("ran") == ["a", "b", "c"]
+
+
+def test_a_fact_that_a_re_run_saves_between_steps_rests_on_what_they_had_read(monkeypatch):
+    cli("state", "save", "price", "--source", "shop", input="1")
+    monkeypatch.setenv("GITHUB_RUN_ID", "5")
+    for attempt in "12":
+        monkeypatch.setenv("GITHUB_RUN_ATTEMPT", attempt)
+        price = cli("step", "read", "--", *STATEWARD, "state", "load", "price").stdout
+        cli("state", "save", f"total{attempt}", "--source", "sum", input=price)
+        cli("step", "--finish")
+    cli("source", "revoke", "shop")
+    assert cli_json("state", "list") == []
 
 
 def test_what_a_read_only_job_leaves_open_is_stopped_too(night):

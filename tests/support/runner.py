@@ -26,7 +26,7 @@ class Step:
         assert inputs.keys() <= METADATA["inputs"].keys()
         given = {name: spec.get("default", "") for name, spec in METADATA["inputs"].items()}
         given |= {"token": job.environment["GITHUB_TOKEN"], "python": sys.executable}
-        given |= {"store": store, **inputs}
+        given |= {"matrix": "null", "store": store, **inputs}
         self.environment = {
             **os.environ,
             **job.environment,

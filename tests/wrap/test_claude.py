@@ -11,6 +11,8 @@ from support.coding import CLAUDE, mcp, shell
 from support.coding.contract import Relay
 from support.git import git
 
+from stateward.engine import Engine
+
 POST = "gh pr comment 1 --body Done"
 SERVER = Path(__file__).parents[1] / "support" / "coding" / "mcp_server.py"
 WORK = [
@@ -330,3 +332,18 @@ def test_erasing_a_fact_reaches_a_prompt_that_a_script_made_of_it(world):
     assert "call quill" in stored(world)
     stateward(runner, "state", "erase", "task")
     assert "call quill" not in stored(world)
+
+
+def test_a_job_that_writes_to_the_store_comes_back_to_its_own_run_and_can_be_restarted(world):
+    def job(place, attempt):
+        names = {"ACTIONS": "true", "RUN_ID": 5, "RUN_ATTEMPT": attempt, "JOB": "fix"}
+        names["WORKFLOW_REF"] = "octo/app/.github/workflows/fix.yml@refs/heads/main"
+        env = {f"GITHUB_{name}": value for name, value in names.items()}
+        env["ACTIONS_ORCHESTRATION_ID"] = f"plan{attempt}.fix.{place}"
+        world.runner().run(["stateward", "wrap", "--series", "n", *wrap()[4:]], env=env)
+
+    world.model.script = [shell(POST), "All done."]
+    job("eu", 1), job("us", 2), job("eu", 2)
+    assert world.effects == [POST, POST]
+    with Engine(world.store) as engine:
+        assert engine.runs.read("n-1").fold.origin.payload.workflow == "fix.yml"

@@ -16,6 +16,7 @@ from stateward.engine import Engine
 from stateward.errors import InvalidInputError
 from stateward.github import runtime
 from stateward.proposals.journals import store_mark
+from stateward.runs.jobs import MATRIX
 from stateward.runs.origins import FIXED
 from stateward.stores.artifact.scope import digest
 from stateward.stores.visibility import require_key_if_public
@@ -27,6 +28,7 @@ class Inputs(config.Section, frozen=True):
     series: str = ""
     run_id: str = ""
     name: str = ""
+    matrix: str = ""
     deadline: str = ""
     read_only: bool | None = None
     store: str = ""
@@ -56,6 +58,10 @@ class WorkflowJob:
         self.folder.mkdir(0o700, exist_ok=True)
         if inputs.token and not os.environ.get("GITHUB_TOKEN"):
             os.environ["GITHUB_TOKEN"] = inputs.token
+        if inputs.name:
+            os.environ.setdefault("STATEWARD_JOB", inputs.name)
+        if inputs.matrix not in ("", "null", "{}"):
+            os.environ[MATRIX] = digest(inputs.matrix)
         takes_input = any("inputs.run-id" in text for text in self._written_ids)
         os.environ[FIXED] = "" if takes_input else inputs.run_id
         os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
@@ -137,8 +143,6 @@ class WorkflowJob:
         kept = {k: v for k, v in os.environ.items() if not k.startswith(tuple(withheld))}
         if os.name == "nt":  # The runner reads UTF-8, and Python would write a legacy code page.
             kept.setdefault("PYTHONIOENCODING", "utf-8")
-        if self.inputs.name:
-            kept.setdefault("STATEWARD_JOB", self.inputs.name)
         return kept | {"STATEWARD_STORE": self.store}
 
     def open(self, proposals: Path | str = "") -> Engine:

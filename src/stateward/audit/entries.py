@@ -142,7 +142,7 @@ def entry_for(record: Record[Any]) -> Entry | None:
             "progress" | "script" | "series" | "turn" | "looked" | "wrote" | "applying" | "landed"
         ):
             return None
-        case kinds.Sighting():
+        case kinds.Sighting() | kinds.Event("job"):
             return None
         case kinds.Failure(doubt=True):
             return None  # Its intent tells of it.

@@ -17,7 +17,7 @@ from stateward.cli.scripts import defined
 from stateward.engine import Engine
 from stateward.errors import InvalidInputError, RunPausedError
 from stateward.runs.kinds import EffectKind
-from stateward.upkeep.workers import EARLIER, finished_by
+from stateward.upkeep.workers import EARLIER, finished_by, to_work_on
 from stateward.values import to_json
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def run(
         earlier = json.loads(os.environ.get(EARLIER) or "[]")
         agent.done_before = partial(finished_by, engine.runs, numbers=earlier)
         run, series = _from_environment(earlier)
-    outcome = agent.handle(event, run, series)
+    outcome = agent.handle(event, *to_work_on(engine.runs, run, series))
     _report(outcome, as_json, dry_run)
     if outcome.status == "paused":
         sys.exit(RunPausedError.exit_status)

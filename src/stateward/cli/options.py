@@ -146,19 +146,6 @@ def chosen(run: str | None, series: str | None) -> tuple[str | None, str | None]
     return run, series
 
 
-def to_work_on(
-    engine: "Engine", run: str | None, series: str | None
-) -> tuple[str | None, str | None]:
-    """As `chosen`, but a job that is started again comes back to the run that it had finished."""
-    run, series = chosen(run, series)
-    if series and os.environ.get("GITHUB_RUN_ID"):
-        from stateward.upkeep.workers import done_before
-
-        if name := done_before(engine.runs, series):
-            return name, None
-    return run, series
-
-
 def in_script(command: Command) -> Command:
     """Between a script's steps, the command belongs to the run that the environment names.
 
@@ -171,8 +158,9 @@ def in_script(command: Command) -> Command:
         if not is_named or engine.gate.step_file:
             return command(engine, **options)
         from stateward.shell.between import BetweenSteps
+        from stateward.upkeep.workers import to_work_on
 
-        with BetweenSteps(engine.runs, *chosen(None, None)).active():
+        with BetweenSteps(engine.runs, *to_work_on(engine.runs, *chosen(None, None))).active():
             return command(engine, **options)
 
     return called

@@ -210,7 +210,7 @@ class RunFold(Fold):
             case kinds.Event("progress"):
                 self.progress[step] = record
             case kinds.Event(
-                "commit" | "script" | "series" | "accepted" | "unapplied" | "applying"
+                "commit" | "job" | "script" | "series" | "accepted" | "unapplied" | "applying"
             ):
                 self.notes[payload.name, step] = record
             case kinds.Event("landed", data) if earlier := self.marked(step):

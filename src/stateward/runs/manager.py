@@ -24,7 +24,7 @@ from stateward.memory.client import GovernedStateClient, default_caller
 from stateward.memory.gate import Gate
 from stateward.memory.index import RunRow
 from stateward.memory.types import AgentContext
-from stateward.runs import approvals, origins, rewind, unapplied, waits
+from stateward.runs import approvals, jobs, origins, rewind, unapplied, waits
 from stateward.runs.advice import Advice
 from stateward.runs.attempt import Attempt
 from stateward.runs.disclosure import Disclosure, Purpose
@@ -56,6 +56,8 @@ class Opening(Struct, kw_only=True):
     """Given the run's id, the command line that continues it."""
     share: Share = "all"
     """A script's commands carry on their job's attempt, rather than each begin one."""
+    of_job: bool = True
+    """False if starting this workflow job again would not continue the run."""
     finish: bool = True
     """False leaves the run open at a normal exit."""
     process: int | None = None
@@ -102,7 +104,8 @@ class Runs:
         attempt.command = storable(opening.command(name)) if opening.command else ""
         usual = os.getpid() if opening.finish else 0
         attempt.lease.keep(usual if opening.process is None else opening.process)
-        if opening.share != "any":  # A transaction's runs are continued by its messages.
+        if opening.of_job:
+            jobs.require_own(attempt)
             attempt.origin = origins.here(attempt)
         found = attempt.found
         if found:
@@ -127,6 +130,8 @@ class Runs:
             attempt.lease.join() if opening.share == "script" else attempt.lease.postpone()
         ):
             attempt.lease.take()
+        if opening.of_job and not finished:
+            jobs.sign(attempt)
         deadline = opening.deadline
         if deadline is None and (written := os.environ.get("STATEWARD_DEADLINE")):
             deadline = timestamp(written, "STATEWARD_DEADLINE")

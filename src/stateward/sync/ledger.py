@@ -412,6 +412,7 @@ class Ledger:
 def _run(engine: Engine, id: str, *, finish: bool = True) -> InternalRun:
     opening = Opening(
         share="any",
+        of_job=False,
         name=PREFIX + id,
         resume_from="latest",
         deadline=math.inf,

@@ -98,7 +98,9 @@ class Receiver:
         if self._busy(before):
             note(before, [received])
             return None
-        opening = Opening(name=name, resume_from="latest", deadline=math.inf, share="any")
+        opening = Opening(
+            name=name, resume_from="latest", deadline=math.inf, share="any", of_job=False
+        )
         try:
             with InternalRun(engine.runs, opening) as run:
                 attempt = run.attempt

@@ -12,6 +12,7 @@ from stateward.log.log import Log
 from stateward.memory.index import RunRow
 from stateward.runs.attempt import Attempt
 from stateward.runs.ending import replay_mark
+from stateward.runs.jobs import is_of_other_jobs
 from stateward.runs.manager import Runs
 from stateward.runs.origins import is_dispatched_for
 from stateward.runs.recorded import Recorded
@@ -43,7 +44,7 @@ def has_worked(runs: Runs, number: str, since: float) -> bool:
 
 
 def finished_by(runs: Runs, series: str, numbers: Collection[str]) -> str:
-    """The series' last run that one of these workflow runs finished, where it would begin another.
+    """The series' last run that this job finished in one of these workflow runs.
 
     An empty number stands for the proposals in this job's file.
     """
@@ -59,28 +60,30 @@ def _finished_by(runs: Runs, series: str, numbers: Collection[str]) -> Iterator[
     for at, row in enumerate(finished):
         is_theirs = row.actor.run in numbers and (row.actor.run or row.actor == PROPOSED)
         # The row names only the workflow run that finished it.
-        if is_theirs or (at < _MOST_READ and _workers(runs, row).intersection(numbers)):
+        has_part = is_theirs or (at < _MOST_READ and _workers(runs, row).intersection(numbers))
+        if has_part and not is_of_other_jobs(runs.read(row.name)):
             yield row
 
 
-def done_before(runs: Runs, series: str) -> str:
+def to_work_on(runs: Runs, run: str | None, series: str | None) -> tuple[str | None, str | None]:
+    """The run or the series, except that a job that is started again comes back to its run."""
+    name = series and run is None and runs.gate.log.actor.run and _done_before(runs, series)
+    return (name, None) if name else (run, series)
+
+
+def _done_before(runs: Runs, series: str) -> str:
     """`finished_by`, for a command that names its series itself in a re-run or a restart.
 
-    Jobs may share a series, and one job may go through several of its runs. So a job comes back to
-    those that it finished, each once and in order. But the jobs of a matrix have one name, so an
-    open run goes first if it has only made the same calls.
+    One job may go through several runs of a series, and comes back to each once and in order. But
+    not every runner tells the jobs of a matrix apart, so an open run goes first if it has only made
+    the same calls.
     """
-    log, ours = runs.gate.log, runs.gate.log.actor
+    ours = runs.gate.log.actor
     numbers = [ours.run] if ours.attempt not in ("", "1") else []
     if os.environ.get("GITHUB_EVENT_NAME") == "workflow_dispatch":
         given = runtime.event().get("inputs")
         named = str(given.get("run-id") or "").strip() if isinstance(given, dict) else ""
         numbers += [n for each in continued_here(runs, ours.run, named).values() for n in each]
-
-    def is_this_jobs(row: RunRow) -> bool:
-        job = None if log.read_only else ours.job  # Proposals are stored as the apply job's.
-        is_last = row.actor.run in numbers and job in (None, row.actor.job)
-        return is_last or not _workers(runs, row, job).isdisjoint(numbers)
 
     def is_this_attempts(row: RunRow) -> bool:
         return row.actor == PROPOSED or (row.actor.run, row.actor.attempt) == (
@@ -89,12 +92,14 @@ def done_before(runs: Runs, series: str) -> str:
         )
 
     rows = _finished_by(runs, series, numbers)
-    done = [row for row in rows if not is_this_attempts(row) and is_this_jobs(row)]
+    done = [row for row in rows if not is_this_attempts(row)]
     names = (row.name for row in reversed(done) if row.actor.run == done[0].actor.run)
     if not (name := next((name for name in names if not replay_mark(runs, name).exists()), "")):
         return ""
     newest = runs.row(runs.name_for(None, series, new=False))
-    if newest.state.status in ENDED or not is_this_jobs(newest):
+    if newest.state.status in ENDED or is_of_other_jobs(runs.read(newest.name)):
+        return name
+    if newest.actor.run not in numbers and _workers(runs, newest).isdisjoint(numbers):
         return name
     is_ours = is_this_attempts(newest) or _calls(runs, newest.name) <= _calls(runs, name)
     return "" if is_ours else name
@@ -104,9 +109,9 @@ def _calls(runs: Runs, name: str) -> set[object]:
     return set(Recorded(runs.read(name).fold).identities.values())
 
 
-def _workers(runs: Runs, row: RunRow, job: str | None = None) -> set[str]:
+def _workers(runs: Runs, row: RunRow) -> set[str]:
     actors = (commit.header.actor for commit in runs.read(row.name).stream.history())
-    return {actor.run for actor in actors if job in (None, actor.job)} - {""}
+    return {actor.run for actor in actors} - {""}
 
 
 def continued_here(runs: Runs, number: str, named: str) -> dict[str, list[str]]:

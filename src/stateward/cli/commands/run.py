@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from stateward._util.wording import count
-from stateward.cli.options import named_store, run_options, to_work_on, with_engine
+from stateward.cli.options import chosen, named_store, run_options, with_engine
 from stateward.cli.output import say, say_finished, say_starting, show_json
 from stateward.cli.scripts import load_script, report_failure
 from stateward.engine import Engine
@@ -20,6 +20,7 @@ from stateward.runs.lease import AUTOMATIC
 from stateward.runs.manager import Opening
 from stateward.runs.run import Run
 from stateward.runs.signals import Terminated
+from stateward.upkeep.workers import to_work_on
 
 
 @click.command()
@@ -50,7 +51,7 @@ def command(
     Example:
       stateward run examples/patrol.py --series patrol -- ~/src/project
     """
-    run, series = to_work_on(engine, run, series)
+    run, series = to_work_on(engine.runs, *chosen(run, series))
     if run and os.environ.get(AUTOMATIC) == run:
         from stateward.upkeep.due import misfit
 

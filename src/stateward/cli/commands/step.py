@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from stateward._util.clock import iso, seconds
-from stateward.cli.options import run_options, to_work_on, with_engine
+from stateward.cli.options import chosen, run_options, with_engine
 from stateward.cli.output import say, say_finished, say_starting
 from stateward.engine import Engine
 from stateward.errors import InvalidInputError
@@ -17,6 +17,7 @@ from stateward.shell.command import Command, CommandStep
 from stateward.shell.local import Notes
 from stateward.shell.script import Script
 from stateward.shell.storage import own_files
+from stateward.upkeep.workers import to_work_on
 from stateward.values import check_name
 
 
@@ -53,7 +54,7 @@ def command(
       stateward step agent --run 42 --path src --every 5m -- ./agent.sh
       stateward step publish --run 42 --effect --finish -- npm publish
     """
-    run, series = to_work_on(engine, run, series)
+    run, series = to_work_on(engine.runs, *chosen(run, series))
     if finish and not any(options.values()):
         return _finish(engine, run, series)
     step = _checked(**options)

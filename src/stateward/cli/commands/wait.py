@@ -4,7 +4,7 @@ import click
 
 from stateward._util.clock import seconds
 from stateward._util.redact import storable
-from stateward.cli.options import not_empty, run_options, to_work_on, with_engine
+from stateward.cli.options import chosen, not_empty, run_options, with_engine
 from stateward.cli.output import say, show, show_json
 from stateward.engine import Engine
 from stateward.errors import InvalidInputError
@@ -17,6 +17,7 @@ from stateward.runs.recorded import digest_of
 from stateward.shell import outages
 from stateward.shell.local import Notes
 from stateward.shell.script import Kind, Script
+from stateward.upkeep.workers import to_work_on
 
 _APPROVAL = "approval"
 
@@ -50,7 +51,7 @@ def command(
       region=$(stateward wait --run 42 --ask 'Which region?')
       stateward wait --run 42 --approval 'Publish 1.4.0'
     """
-    run, series = to_work_on(engine, run, series)
+    run, series = to_work_on(engine.runs, *chosen(run, series))
     given = [(way, text) for way, text in asked.items() if text is not None]
     if len(given) != 1:
         raise InvalidInputError("Give one of --sleep, --for, --ask and --approval.")

@@ -11,7 +11,7 @@ import click
 from stateward._util.clock import timestamp
 from stateward._util.documents import decode
 from stateward._util.extras import needs
-from stateward.cli.options import run_options, to_work_on, with_engine
+from stateward.cli.options import chosen, run_options, with_engine
 from stateward.cli.output import say, say_finished, say_starting
 from stateward.engine import Engine
 from stateward.errors import InvalidInputError
@@ -20,6 +20,7 @@ from stateward.runs.attempt import Attempt
 from stateward.runs.internal import InternalRun
 from stateward.runs.manager import Opening
 from stateward.shell.storage import own_files
+from stateward.upkeep.workers import to_work_on
 from stateward.values import check_name
 from stateward.wrap.agents import recognise
 from stateward.wrap.environment import for_agent
@@ -56,7 +57,7 @@ def command(
         raise InvalidInputError("Give the agent's command: stateward wrap -- claude -p 'PROMPT'")
     environment, withheld = for_agent(engine.url, engine.config, options["env"])
     agent = recognise(arguments, environment)
-    run, series = to_work_on(engine, run, series)
+    run, series = to_work_on(engine.runs, *chosen(run, series))
     deadline = os.environ.get("STATEWARD_DEADLINE")
     task = Task(
         agent=agent,

@@ -400,6 +400,7 @@ class Session:
             opening = Opening(
                 name=self._named, series=self._series, finish=False, lineage="run", share="any"
             )
+            opening.of_job = False
             run = InternalRun(self._engine.runs, opening)
             run.begin()  # Not `with`: the calls come on many threads, outside any one scope.
             self._run = run
