@@ -26,6 +26,7 @@ import stateward
 from stateward.integrations.langgraph import StatewardSaver
 
 STEPS = 400
+RELOADS = 101
 THREAD = {"configurable": {"thread_id": "bench"}, "recursion_limit": 1_000_000}
 
 
@@ -56,6 +57,17 @@ def theirs(folder):
         yield saver
 
 
+SAVERS = ours, partial(ours, key=True), theirs
+
+
+def run(builder, opened, folder):
+    with opened(folder) as saver:
+        graph = builder.compile(saver)
+        start = time.perf_counter()
+        written = graph.invoke({"steps": 0, "transcript": []}, THREAD, durability="sync")
+        return time.perf_counter() - start, written
+
+
 def reload(builder, opened, folder, written):
     """From opening the database to having the graph's state, as a later job does."""
     start = time.perf_counter()
@@ -66,38 +78,37 @@ def reload(builder, opened, folder, written):
     return seconds * 1e3
 
 
-def measure(builder, opened):
-    with tempfile.TemporaryDirectory() as folder:
-        with opened(folder) as saver:
-            graph = builder.compile(saver)
-            start, cpu = time.perf_counter(), time.process_time()
-            written = graph.invoke({"steps": 0, "transcript": []}, THREAD, durability="sync")
-            figures = {"run, s": time.perf_counter() - start}
-            figures["run, CPU s"] = time.process_time() - cpu
-        files = [file for file in Path(folder).rglob("*") if file.is_file()]
-        figures["on disk, MB"] = sum(file.stat().st_size for file in files) / 1e6
-        reloads = [reload(builder, opened, folder, written) for _ in range(7)]
-        figures["reload, ms"] = statistics.median(reloads)
-        reloads.clear()
-        for _ in range(7):
-            shutil.rmtree(f"{folder}/cache", ignore_errors=True)
-            reloads.append(reload(builder, opened, folder, written))
-        figures["reload with no cache, ms"] = statistics.median(reloads)
-    return figures
+def size(folder):
+    return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file()) / 1e6
+
+
+def show(figure, rounds):
+    """Each round has a figure for each saver. A ratio is the median of those within a round."""
+    plain, sealed, peer = map(statistics.median, zip(*rounds, strict=True))
+    ratios = [statistics.median(each[at] / each[-1] for each in rounds) for at in (0, 1)]
+    print(
+        f"{figure:52}{plain:10.2f}{sealed:12.2f}{peer:13.2f}{ratios[0]:12.2f}x{ratios[1]:11.2f}x",
+        flush=True,
+    )
 
 
 def compare(name, builder, rounds):
-    savers = (ours, partial(ours, key=True), theirs)
-    measured = [[measure(builder, opened) for opened in savers] for _ in range(rounds)]
-    for figure in measured[0][0]:
-        plain, sealed, peer = (
-            statistics.median(r[at][figure] for r in measured) for at in range(3)
-        )
-        print(
-            f"{f'{name}: {figure}':52}{plain:10.2f}{sealed:12.2f}{peer:13.2f}"
-            f"{plain / peer:12.2f}x{sealed / peer:11.2f}x",
-            flush=True,
-        )
+    """The savers take turns, so that a slow moment of the machine slows them all."""
+    with tempfile.TemporaryDirectory() as root:
+        times = []
+        for _ in range(rounds):
+            places = [(opened, tempfile.mkdtemp(dir=root)) for opened in SAVERS]
+            seconds, (written, *_) = zip(*(run(builder, *place) for place in places), strict=True)
+            times.append(seconds)
+        show(f"{name}: run, s", times)
+        show(f"{name}: on disk, MB", [[size(folder) for _, folder in places]])
+        for figure, is_cached in [("reload, ms", True), ("reload with no cache, ms", False)]:
+            times = []
+            for _ in range(RELOADS):
+                for _, folder in () if is_cached else places:
+                    shutil.rmtree(f"{folder}/cache", ignore_errors=True)
+                times.append([reload(builder, *place, written) for place in places])
+            show(f"{name}: {figure}", times)
 
 
 def main():
@@ -109,8 +120,8 @@ def main():
     )
     compare(f"{steps} strings", build(lambda n: [text[n]], steps), 1)
     compare(f"{steps} messages", build(lambda n: [AIMessage(text[n], id=str(n))], steps), 1)
-    compare(f"{steps} empty steps", build(lambda n: [], steps), 3)
-    compare(f"{10 * steps} empty steps", build(lambda n: [], 10 * steps), 1)
+    compare(f"{steps} empty steps", build(lambda n: [], steps), 15)
+    compare(f"{10 * steps} empty steps", build(lambda n: [], 10 * steps), 3)
     print("Targets for ours/theirs: a reload at most 2, and a run of empty steps at most 1.")
 
 
