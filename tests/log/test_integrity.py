@@ -47,7 +47,7 @@ def forget_cache():
 def fill():
     with stateward.open() as state:
         for number in range(5):
-            state.memory.put(f"k{number}", "value " * 200, source="s")
+            state.memory.put(f"k{number}", "value " * 400, source="s")
 
 
 @pytest.mark.parametrize("key", ["", KEY])

@@ -110,6 +110,8 @@ StatewardError._conceal = redact
 
 def bare_url(text: str) -> str:
     """For text known to be a URL, even a malformed one: drops all that could be a credential."""
+    if "@" not in text and "=" not in text:
+        return text
     text = re.sub(r"(://)(?:\S*@|(\S*))", r"\1\2", text)
     return re.sub(
         r"(?i)([?&][\w-]*(?:password|secret|token|key|sig)[\w-]*=)[^&\s]*", rf"\1{MASK}", text

@@ -27,6 +27,7 @@ ENDING = ".fold"
 _MOST_FILES = 256
 _MOST_WAITING = 64
 _POSITION_BYTES = 8
+_LONGEST_LINE = 512
 _SHORTEST = 16
 # Saving a fold takes about as long as reading one commit for each so many of its bytes.
 _BYTES_A_COMMIT = 16_000
@@ -120,16 +121,19 @@ class CachedStream(Stream[C]):
         opened = commit and unseal(self._key(commit), data[_POSITION_BYTES:], b"")
         if not (commit and opened):
             return self._cache.discard(self.name)
-        end = opened.index(b"\n")
-        self._begin_at(
-            msgspec.json.decode(opened[:end], type=Cursor), memoryview(opened)[end + 1 :]
-        )
+        line, rest = first_line(memoryview(opened))
+        self._begin_at(msgspec.json.decode(line, type=Cursor), rest)
 
     def _begin_at(self, cursor: Cursor, data: memoryview) -> None:
         with self.lock:
             self.fold.load(data)
             self.fold.advance(cursor)
             self._saved, self._saved_bytes = cursor.position, len(data)
+            # Its commit was just read. In another store, the refresh reads it again and refuses.
+            if (known := self._witness.head(self.name)).store in ("", cursor.store):
+                self._witness.check(self.name, known, cursor)
+                self._witness.note(self.name, cursor)
+                self._confirmed = True
 
     def save(self, least: int = 1) -> None:
         """Keeps the fold, if that spares the next reader at least so many commits."""
@@ -172,6 +176,12 @@ class CachedStream(Stream[C]):
         data_key = self._codec.keyring.keys.get(commit.header.key, b"")
         salts = " ".join(record.salt for record in commit.records)
         return derive(data_key + f"{commit.hash} {salts}".encode(), f"fold {self.fold.layout}")
+
+
+def first_line(data: memoryview) -> tuple[bytes, memoryview]:
+    """The short line that says where a kept fold stands, and the fold."""
+    line = bytes(data[:_LONGEST_LINE]).partition(b"\n")[0]
+    return line, data[len(line) + 1 :]
 
 
 def _overwriting(path: str, flags: int) -> int:

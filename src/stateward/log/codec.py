@@ -13,7 +13,7 @@ from stateward._util.decoding import UNDECODABLE
 from stateward.errors import EncryptionKeyError, StateConflictError
 from stateward.log.acting import named
 from stateward.log.backend import Backend, damaged
-from stateward.log.commit import Commit, assemble, compress, digest, frame, unframe
+from stateward.log.commit import Body, Commit, assemble, compress, digest, frame, unframe
 from stateward.log.keys import Keyring, MasterKey, missing_key, seal, unseal
 from stateward.log.records import FORMAT, Actor, Blob, Header, Record
 from stateward.log.screening import screen
@@ -22,6 +22,8 @@ META = "meta"
 """The stream with the store's id and wrapped keys. It is the only one that is never sealed."""
 
 _WORTH_COMPRESSING = 512
+# A disk writes whole pages, so shrinking less than half of one spares it little and takes as long.
+_WORTH_COMPRESSING_ON_DISK = 2000
 _WORTH_READING = 1_000_000
 _SALT_BYTES = 16
 _ACTOR = b"actor"
@@ -51,7 +53,8 @@ class Codec:
         self._reload_keys = reload_keys
         self._sealed_actor = lru_cache(64)(_seal_actor)
         self._opened_actor = lru_cache(64)(_open_actor)
-        self._plain_below = _WORTH_COMPRESSING
+        is_local = backend.guarantees.local
+        self._plain_below = _WORTH_COMPRESSING_ON_DISK if is_local else _WORTH_COMPRESSING
         if backend.guarantees.browsable and not masters:
             self._plain_below = min(_WORTH_READING, backend.guarantees.max_commit_bytes // 2)
 
@@ -69,7 +72,7 @@ class Codec:
     def decode(self, stream: str, position: int, data: bytes) -> Commit:
         try:
             header, header_line, body = self._unframe(stream, position, data)
-            lines = body.split(b"\n", len(header.digests))
+            lines = bytes(body).split(b"\n", len(header.digests))
             if lines.pop() or not all(lines):
                 raise ValueError("it does not hold the records that its header lists")
             return self.with_actor(assemble(header, header_line, lines))
@@ -100,18 +103,22 @@ class Codec:
             return self.put_blob(owner, data, label, packed=packed)
         return Blob(name, header.digests[0])
 
-    def get_blob(self, blob: Blob | str) -> bytes | None:
-        """None if it is gone. One that no record points to is asked for by its name."""
-        name = blob if isinstance(blob, str) else blob.name
+    def get_blob(self, blob: Blob) -> bytes | None:
+        """None if it is gone."""
+        content = self.blob_named(blob.name, blob.digest)
+        return None if content is None else bytes(content)
+
+    def blob_named(self, name: str, expected: str | None = None) -> memoryview | None:
+        """One that no record points to has no `expected` digest, only its checksum and seal."""
         if not (commits := self.backend.load(name, 0, 1).commits):
             return None
         try:
-            header, _, body = self._unframe(name, 1, commits[0])
+            body = self._unframe(name, 1, commits[0])[2]
         except ValueError as error:
             raise damaged(name, 1, error) from error
-        if digest(body) not in (header.digests if isinstance(blob, str) else [blob.digest]):
+        if expected is not None and digest(body) != expected:
             raise damaged(name, 1, "it does not match its digest")
-        return body[_SALT_BYTES:]
+        return memoryview(body)[_SALT_BYTES:]
 
     def _header(self, stream: str, position: int, parent: str, lines: Sequence[bytes]) -> Header:
         actor, key = named(self._actor), "" if stream == META else self.keyring.current
@@ -130,7 +137,7 @@ class Codec:
             sealed_actor=self._sealed_actor(self.keyring.keys[key], actor) if key else b"",
         )
 
-    def _unframe(self, stream: str, position: int, data: bytes) -> tuple[Header, bytes, bytes]:
+    def _unframe(self, stream: str, position: int, data: bytes) -> tuple[Header, bytes, Body]:
         header, header_line, body = unframe(data, self._key_for)
         if (header.stream, header.position) != (stream, position):
             raise ValueError(f"it holds the commit for {header.stream!r} at {header.position}")

@@ -24,6 +24,10 @@ from stateward.log.records import FORMAT, Header, Record, decode_record
 MAX_BODY_BYTES = 256_000_000
 _GZIP = 16 + zlib.MAX_WBITS
 _SMALL_BITS = 12
+_LONGEST_CODEC = 20
+
+Body = bytes | memoryview
+"""A view where that spares copying a large one."""
 
 
 class _Versioned(msgspec.Struct):
@@ -54,7 +58,7 @@ class Commit:
             record.header = header
 
 
-def digest(data: bytes) -> str:
+def digest(data: Body) -> str:
     return sha256(data).hexdigest()
 
 
@@ -72,25 +76,27 @@ def frame(header_line: bytes, body: bytes, codec: str, key: bytes | None) -> byt
     return b"%b\n%b %b" % (header_line, _checksum(header_line, rest), rest)
 
 
-def envelope(data: bytes) -> tuple[Header, bytes, bytes]:
+def envelope(data: bytes) -> tuple[Header, bytes, memoryview]:
     """What can be checked with no key. Returns the header, its line, and the codec and body."""
-    header_line, _, rest = data.partition(b"\n")
-    checksum, _, rest = rest.partition(b" ")
-    if checksum != _checksum(header_line, rest):
+    header_line = data[: data.find(b"\n") + 1][:-1]
+    start = len(header_line) + len(b"\nCHECKSUM ")
+    rest = memoryview(data)[start:]
+    if data[len(header_line) : start] != b"\n%b " % _checksum(header_line, rest):
         raise ValueError("its checksum does not match")
     return parse_header(header_line), header_line, rest
 
 
-def unframe(data: bytes, key_for: Callable[[Header], bytes | None]) -> tuple[Header, bytes, bytes]:
+def unframe(data: bytes, key_for: Callable[[Header], bytes | None]) -> tuple[Header, bytes, Body]:
     """Returns the header, its line and the body."""
     header, header_line, rest = envelope(data)
-    codec, _, body = rest.partition(b"\n")
+    codec = bytes(rest[:_LONGEST_CODEC]).partition(b"\n")[0]
+    body: Body = rest[len(codec) + 1 :]
     if key := key_for(header):
         opened = unseal(key, body, header_line + codec)
         if opened is None:
             raise ValueError("its MAC does not match, so it was altered")
         body = opened
-    return header, header_line, decompress(body, codec.decode())
+    return header, header_line, body if codec == b"none" else decompress(body, codec.decode())
 
 
 def parse_header(line: bytes) -> Header:
@@ -136,11 +142,11 @@ def compress(body: bytes, codec: str) -> bytes:
     return body
 
 
-def decompress(packed: bytes, codec: str, limit: int = MAX_BODY_BYTES) -> bytes:
+def decompress(packed: Body, codec: str, limit: int = MAX_BODY_BYTES) -> bytes:
     if codec == "none":
-        return packed
+        return bytes(packed)
     if codec not in ("gzip", "zstd"):
-        raise ValueError(f"its compression {codec[:20]!r} is unknown")
+        raise ValueError(f"its compression {codec!r} is unknown")
     zstandard = _zstandard() if codec == "zstd" else None
     try:
         if zstandard:
@@ -173,5 +179,5 @@ def _zstandard() -> Any:
     return zstandard
 
 
-def _checksum(header_line: bytes, rest: bytes) -> bytes:
+def _checksum(header_line: bytes, rest: Body) -> bytes:
     return b"%08x" % zlib.crc32(rest, zlib.crc32(header_line))

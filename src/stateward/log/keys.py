@@ -3,6 +3,7 @@
 import hmac
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from hashlib import sha256
 from typing import Protocol
 
@@ -93,7 +94,10 @@ class Keyring:
         self.is_under_old_key = is_under_old_key
         self.keys = {sha256(key).hexdigest()[:12]: key for key in data_keys}
         self.current = next(reversed(self.keys), "")
-        self._signing = {name: derive(key, "signing") for name, key in self.keys.items()}
+
+    @cached_property
+    def _signing(self) -> dict[str, bytes]:
+        return {name: derive(key, "signing") for name, key in self.keys.items()}
 
     @classmethod
     def open(cls, stored: Keys, masters: Sequence[MasterKey], store: str) -> "Keyring":

@@ -18,12 +18,13 @@ from stateward.errors import (
     StatewardError,
 )
 from stateward.log.backend import CompactedError
-from stateward.log.cache import C, CachedStream, FoldCache
+from stateward.log.cache import C, CachedStream, FoldCache, first_line
 from stateward.log.fold import Cursor
 from stateward.log.stream import Home
 from stateward.values.standard import MALFORMED
 
 _LABEL = "fold-"
+_PLACE = msgspec.json.Decoder(tuple[str, Cursor])
 # A shortcut must spare the next reader so many commits, and one for each so many of its bytes. It
 # is cheapest on a disk. On git it takes two pushes, and stays in the history until `gc`.
 _ON_DISK, _ON_SERVER, _IF_VERSIONED = (16, 64_000), (16, 16_000), (32, 2_000)
@@ -68,12 +69,11 @@ class ShortcutStream(CachedStream[C]):
                     self._share(least)
 
     def _take(self, name: str) -> None:
-        data = self._codec.get_blob(name) or b""
-        end = data.find(b"\n")
-        layout, cursor = msgspec.json.decode(data[:end], type=tuple[str, Cursor])
+        line, rest = first_line(self._codec.blob_named(name) or memoryview(b""))
+        layout, cursor = _PLACE.decode(line)
         commit = self._commit_at(cursor.position)
         if commit and (layout, cursor.hash) == (self.fold.layout, commit.hash):
-            self._begin_at(cursor, memoryview(data)[end + 1 :])
+            self._begin_at(cursor, rest)
             self._newest = cursor.position
 
     def _is_due(self, least: int) -> bool:

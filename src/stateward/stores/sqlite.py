@@ -129,11 +129,14 @@ class SqliteStore:
                 if db:
                     db.close()
             self._reader = self._writer = None
-            self._files.pop(f"{os.path.realpath(self.path)}-wal", None)  # Closing removes it.
+            self._files.pop(f"{self._real_path()}-wal", None)  # Closing removes it.
             yield
 
+    def _real_path(self) -> str:
+        return os.path.realpath(self.path) if os.path.islink(self.path) else self.path
+
     def _note_files(self) -> None:
-        real = os.path.realpath(self.path)
+        real = self._real_path()
         names = filter(os.path.exists, (real, f"{real}-wal"))
         self._files = {name: os.stat(name).st_ino for name in names} | self._files
 
