@@ -77,8 +77,10 @@ def refuse_secrets_in_bytes(data: bytes, what: str) -> None:
 
 
 def _first(text: str) -> Secret | None:
-    found = (piece for piece in split(text) if isinstance(piece, Secret))
-    return next((secret for secret in found if len(secret.text) >= _SHORTEST), None)
+    for piece in split(text):
+        if type(piece) is Secret and len(piece.text) >= _SHORTEST:
+            return piece
+    return None
 
 
 def _refuse_in_json(raw: msgspec.Raw, what: str) -> None:

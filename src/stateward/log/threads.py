@@ -71,7 +71,7 @@ class Thread(Versions, Cacheable, Base):
         return super().size() + self._left_out
 
     def get(self, group: Group, key: str) -> Version | None:
-        if "" < _checkpoint_of(group, key) < self._horizon:
+        if self._horizon and "" < _checkpoint_of(group, key) < self._horizon:
             raise LeftOutError
         return super().get(group, key)
 

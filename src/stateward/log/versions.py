@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 from msgspec.structs import replace
 
 from stateward import values
@@ -19,7 +19,7 @@ from stateward._util.decoding import UNDECODABLE
 from stateward.errors import StateIntegrityError
 from stateward.log.commit import MAX_BODY_BYTES
 from stateward.log.entries import Entries
-from stateward.log.records import Event, Forget, Record
+from stateward.log.records import Event, Forget, Record, Stored
 from stateward.values import NULL, delta
 from stateward.values.packing import Packer
 from stateward.values.reading import Reader
@@ -35,7 +35,7 @@ _STRIDE = 32
 _WHOLE_BYTES: dict[type, int] = {dict: 512, list: 32, str: 32, bytes: 32}
 
 
-class Version(Struct, frozen=True, omit_defaults=True):
+class Version(Stored, frozen=True):
     """Stored format. A later version with the same group and key replaces this one."""
 
     name: str = msgspec.field(name="shelf")
@@ -208,7 +208,7 @@ class Versions(Entries):
             at = version.parts[part][0]
         value = self._recent.get((at, part), self._milestones.get((at, part)))
         for distance, (at, change) in reversed(list(enumerate(chain))):
-            value = delta.patch(value, msgspec.json.decode(change))
+            value = _patched(value, bytes(change))
             if distance < _STRIDE:
                 self._remember((at, part), value)
             elif distance % _STRIDE == 0:
@@ -219,6 +219,12 @@ class Versions(Entries):
         self._recent[place] = value
         if len(self._recent) > _RECENT_VALUES:
             del self._recent[next(iter(self._recent))]
+
+
+def _patched(old: Any, change: bytes) -> Any:
+    decoded = msgspec.json.decode(change)
+    is_plain = change.startswith(b'["set",') and b'"$' not in change
+    return decoded[1] if is_plain else delta.patch(old, decoded)
 
 
 def _whole(parts: dict[str, Any], secrets: Secrets | None = None) -> dict[str, tuple[str, Raw]]:

@@ -119,7 +119,7 @@ class Packer:
             return _reference(parts) if parts else {"$bytes": _base64(value)}
         if depth >= MAX_NESTING:
             raise UnstorableError(_TOO_DEEP)
-        if kind is not list and not (kind is dict and self._has_plain_keys(value)):
+        if kind is not list and not (kind is dict and (not value or self._has_plain_keys(value))):
             return self._tagged(value, depth)
         self.room -= 2 * len(value)
         packed = value
@@ -131,7 +131,7 @@ class Packer:
                 self.room -= len(item)
                 self._texts.append(item)
                 continue
-            if type(item) is int and -1000 < item < 1000:
+            if item is None or (type(item) is int and -100_000 < item < 100_000):
                 continue
             try:
                 if (changed := self._pack(item, depth + 1)) is not item:
@@ -147,7 +147,7 @@ class Packer:
             if type(key) is not str:
                 return False
         keys = "\0".join(value)
-        if not encodable(keys) or (len(value) == 1 and keys.startswith("$")):
+        if not (keys.isascii() or encodable(keys)) or (keys[:1] == "$" and len(value) == 1):
             return False
         if self._hiding and self._hiding.hide(keys):
             return False

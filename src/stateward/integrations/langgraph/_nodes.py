@@ -325,6 +325,8 @@ class NodeRuns:
         if writes.keys() == {"__resume__"}:  # That is written before the node is run.
             return False
         self.retries.forget(task_id)
+        if not (self._open or self._effects or self._tries):
+            return False
         for kept in (self._effects, self._tries):
             for path in [path for path in kept.copy() if task_id in path]:
                 kept.pop(path, None)
@@ -341,9 +343,9 @@ class NodeRuns:
         """A checkpoint may be saved before its parent's writes, and must not pass a pause."""
         parent, runs = get_checkpoint_id(config), self._open.copy().values()
         try:
-            passed = [r for r in runs if parent in r.task.settings["checkpoint_map"].values()]
-            self._end(passed, {})
-            _require_going(passed)
+            if passed := [r for r in runs if parent in r.task.settings["checkpoint_map"].values()]:
+                self._end(passed, {})
+                _require_going(passed)
             if is_input:
                 require_no_repeat(config)
             yield
