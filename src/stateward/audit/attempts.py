@@ -1,19 +1,17 @@
 """A run's attempts, and the work that each was spared by resuming."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import astuple, replace
 
+from stateward.audit.elapsed import Elapsed
 from stateward.audit.entries import Usage, moment, parsed
 from stateward.audit.model import AttemptSummary, Saved
 from stateward.log import records as kinds
 from stateward.log.records import Record
 from stateward.runs.fold import ANSWERED_NOT_DONE, NOT_DONE
 from stateward.runs.lease import BY_HAND
-
-_PARENT = re.compile(r"(.*#\d+)/.*", re.DOTALL)
 
 
 class Attempts:
@@ -28,7 +26,9 @@ class Attempts:
         self._current: AttemptSummary | None = None
         self._at_work: set[int] = set()
         self._results: dict[str, Saved] = {}
-        self._inner_seconds: dict[str, float] = {}
+        self._elapsed = Elapsed()
+        self._seconds: dict[tuple[str, float], float] = {}
+        """By step and start, since a redo or an erasure may record a result again."""
         self._standing = Saved()
         self._upkeep: dict[int, float] = {}
         """When each began that was not to run the code. A script may still have joined it."""
@@ -71,10 +71,8 @@ class Attempts:
     def _keep(self, step: str, result: kinds.Result) -> None:
         self._drop(step)
         usage = parsed(result.usage, Usage) or Usage()
-        # A step's time includes that of the steps inside it, which are counted already.
-        own = max(0.0, result.seconds - self._inner_seconds.pop(step, 0))
-        if parent := _PARENT.fullmatch(step):
-            self._inner_seconds[parent[1]] = self._inner_seconds.get(parent[1], 0) + result.seconds
+        own = self._elapsed.add(result.started, result.seconds)
+        own = self._seconds.setdefault((step, result.started), own)
         self._results[step] = Saved(1, own, usage.input_tokens, usage.output_tokens)
         self._standing = total([self._standing, self._results[step]])
 

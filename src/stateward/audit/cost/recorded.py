@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from stateward.audit.cost import engines
 from stateward.audit.cost.settings import Workload
+from stateward.audit.elapsed import Elapsed
 from stateward.audit.entries import Usage, parsed
 from stateward.audit.model import ModelUse
 from stateward.audit.reading import trail
@@ -70,6 +71,7 @@ class _Tally:
         for record in trail(self._engine.gate, row.name):
             self._weigh(record)
         seen: set[tuple[str, float]] = set()
+        elapsed = Elapsed()
         for commit in Tail(self._engine.log, row.state.stream).commits():
             for record in commit.records:
                 self._weigh(record)
@@ -83,13 +85,12 @@ class _Tally:
                         self.bytes += sum(map(len, stored))
                     case kinds.Result() if (record.step, payload.started) not in seen:
                         seen.add((record.step, payload.started))
+                        self.seconds += elapsed.add(payload.started, payload.seconds)
                         self._add_result(record)
 
     def _add_result(self, record: Record[kinds.Result]) -> None:
         result, main = record.payload, self._engine.main
         self.counts["effects" if result.effect else "writes" if result.wrote else "steps"] += 1
-        if record.step.count("#") == 1:  # The time of an inner step is in its outer one's.
-            self.seconds += result.seconds
         if result.wrote:
             self._weigh(record)  # `main` has it too.
         for pin in result.wrote:
