@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import json
 import os
@@ -393,3 +394,19 @@ def test_an_erasure_is_not_taken_for_the_work_that_it_records_again():
     after = cli_json("audit", "r")
     assert [attempt["outcome"] for attempt in after["attempts"]] == ["paused", "upkeep"]
     assert after["effects"] == [mailed]
+
+
+def test_an_effect_that_was_performed_once_is_told_once():
+    async def job():
+        with stateward.open() as state, suppress(stateward.RunPausedError):
+            state.memory.put("to", "ann", source="crm")
+            async with state.run("order") as run:
+                run.effect("mail", lambda idempotency_key: run.memory.get_state("to").value)
+                await run.effect("post", lambda idempotency_key: asyncio.sleep(0))
+                raise run.pause("enough")
+
+    asyncio.run(job())
+    cli("resolve", "order", "--redo", "start")
+    assert [e["summary"] for e in report()["timeline"] if e["kind"] == "effect"] == [
+        f"{verb} effect {name!r}" for name in ("mail", "post") for verb in ("Begin", "Finish")
+    ]

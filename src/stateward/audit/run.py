@@ -22,6 +22,7 @@ from stateward.log.records import Pin, Record
 from stateward.log.tail import Tail
 from stateward.log.verify import missing_tail
 from stateward.memory.types import AgentContext
+from stateward.runs.advice import try_of
 from stateward.runs.disclosure import Disclosure, Purpose, may_quote, without_words
 from stateward.runs.fold import ANSWERED_NOT_DONE, LANDED, RunFold
 from stateward.runs.retention import ENDED
@@ -100,6 +101,7 @@ class RunAudit:
     def _add(self, record: Record[Any]) -> None:
         if record.salt in self.fold.order:
             return
+        is_again = self._restates(record)
         self.fold.apply(record)
         self._attempts.add(record)
         if isinstance(record.payload, kinds.Failure):
@@ -109,6 +111,11 @@ class RunAudit:
             record = self.fold.marked(record.step) or record
         if not (entry := entry_for(record)):
             return
+        if is_again and isinstance(record.payload, kinds.Intent):
+            return
+        if is_again:
+            entry.kind, entry.summary = "forget", f"Keep {record.step!r}, which is not done again"
+            entry.time, entry.seconds, entry.began = moment(record.header.time), 0, 0
         entry.run, entry.attempt = self.name, self.fold.epoch
         self._name_source(entry)
         if entry.kind == "released":
@@ -118,6 +125,16 @@ class RunAudit:
         self._lines += [
             (line, record) for line in (*read, *[entry] * (not is_landing), *wrote) if line
         ]
+
+    def _restates(self, record: Record[Any]) -> bool:
+        """One try of an effect can be recorded twice, and must not read as two."""
+        fold, step = self.fold, record.step
+        match record.payload:
+            case kinds.Intent(stopped="") as intent if begun := fold.intents.get(step):
+                return try_of(begun.payload) == try_of(intent)
+            case kinds.Result(erased="") as result if done := fold.results.get(step):
+                return (done.payload.started, done.payload.value) == (result.started, result.value)
+        return False
 
     def _use(self, at: Entry, pin: Pin, use: str) -> Entry | None:
         """A line for the first time that the run read a version, wrote it or deleted it."""
