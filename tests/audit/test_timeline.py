@@ -410,3 +410,16 @@ def test_an_effect_that_was_performed_once_is_told_once():
     assert [e["summary"] for e in report()["timeline"] if e["kind"] == "effect"] == [
         f"{verb} effect {name!r}" for name in ("mail", "post") for verb in ("Begin", "Finish")
     ]
+
+
+def test_a_plain_step_that_is_to_be_tried_again_is_no_effect():
+    with attempt() as run:
+        with suppress(KeyError):
+            run.step("lookup", {}.pop, "a")
+        run.step("after", int)
+        raise run.pause("enough")
+    cli("resolve", "order", "--step", "lookup#1", "--correct", "--not-done")
+
+    found = report()
+    assert found["effects"] == [] and found["run"]["due"]
+    assert told(found["timeline"])[-1] == ("forget", "lookup#1")

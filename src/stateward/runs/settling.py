@@ -192,7 +192,10 @@ class Settling:
         recorded, attempt = Recorded(self._fold), self._attempt
         place = recorded.place(step)
         later = tuple(s for s in recorded.identities if recorded.place(s) >= place)
-        forget = attempt.make(Forget(ANSWERED_NOT_DONE, (step,), by=self._by, loose=later), step)
+        failure = self._fold.failures.get(step)
+        is_plain = failure and not failure.payload.effect
+        reason = "to be tried again" if is_plain else ANSWERED_NOT_DONE
+        forget = attempt.make(Forget(reason, (step,), by=self._by, loose=later), step)
         known = self._fold.calls.get(step)
         if not known:
             return [forget]
