@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 import pytest
-from support.audited import attempt, model_call, report
+from support.audited import attempt, memory, model_call, report
 from support.cli import cli, cli_json
 from support.clock import FakeClock
 from support.page import visiting, write_config
@@ -56,3 +56,16 @@ def test_a_decline_that_ended_the_run_is_listed_as_not_done(is_collected):
 
     assert [(e["step"], e["status"]) for e in report()["effects"]] == [("charge#1", "not_done")]
     assert report()["waiting"] == []
+
+
+def test_a_facts_story_names_the_run_whose_read_was_redone_and_then_dropped():
+    with memory() as facts:
+        facts.put("price", 5, source="crm")
+    with attempt() as run:
+        run.step("read", lambda: run.memory.get_state("price").value)
+    cli("resolve", "order", "--redo", "start")
+    assert cli_json("audit", "--key", "price")["story"]["unread_runs"] == []
+    cli(*GC)
+
+    story = cli_json("audit", "--key", "price")["story"]
+    assert (story["readers"], story["unread_runs"]) == ([], ["order"])

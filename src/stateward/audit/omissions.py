@@ -21,9 +21,9 @@ def scope(only: Filter) -> str:
 def of_run(report: Report, *, values: bool, thinned: bool) -> Iterator[str]:
     yield from _of_timeline(report)
     if thinned:
-        yield "The steps that `gc` has dropped from this run, with their time and tokens."
+        yield "The steps that `gc` has dropped from this run, with their reads and tokens."
     elif any(attempt.partial for attempt in report.attempts):
-        yield "Redone or erased steps that the store has dropped, with their time and tokens."
+        yield "Redone or erased steps that the store has dropped, with their reads and tokens."
     if not values:
         yield "Results and arguments. --values adds those that you may read."
     yield "What others did to its facts. `audit --key KEY` tells one fact's story."
@@ -44,7 +44,7 @@ def of_story(story: Story, *, values: bool) -> Iterator[str]:
     yield from _earlier(story.omitted)
     if names := story.unread_runs:
         named = ", ".join(map(repr, names[:_MOST_NAMED])) + ", ..." * (len(names) > _MOST_NAMED)
-        yield f"Some reads by {count(len(names), 'run')} that `gc` thinned or are damaged: {named}."
+        yield f"Some reads by {count(len(names), 'run')} that lost steps or are damaged: {named}."
     yield (
         "Reads outside a run, which are recorded only under the tier `critical`, and reads by a "
         "step that died before it was committed."

@@ -55,7 +55,8 @@ def story(
         timeline = audit.timeline()
         entries += (e for e in timeline if e.key == key and e.stream != MAIN and e.kind != "fact")
         told.readers += _readings(audit, timeline, key)
-        told.unread_runs += [audit.name] * bool(audit.damage or audit.row.state.thinned)
+        is_partial = audit.row.state.thinned or any(each.partial for each in audit.attempts())
+        told.unread_runs += [audit.name] * bool(audit.damage or is_partial)
     told.readers.sort(key=lambda reading: reading.time)
     written = {version.generation: version.position for version in reversed(past)}
 
