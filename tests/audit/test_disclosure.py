@@ -8,7 +8,9 @@ from support.audited import attempt, memory, model_call, report
 from support.cli import cli
 from support.clock import FakeClock
 from support.inside import engine_of
-from support.settings import configure
+from support.page import visiting
+from support.settings import KEY, configure
+from support.upkeep import place  # noqa: F401
 
 import stateward
 from stateward.audit.run import RunAudit
@@ -334,3 +336,19 @@ def test_showing_what_rests_on_a_critical_fact_is_itself_on_record():
     assert releases() == 0
     shown("--agent", "auditor")
     assert releases() == 1
+
+
+def test_a_token_that_only_an_encrypted_store_keeps_is_shown_nowhere(place, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("STATE_ENCRYPTION_KEY", KEY)
+    token = "ghp_" + "a1B2" * 9
+    with attempt() as run:
+        run.step("login", lambda: {"token": token})
+        run.step("model", model_call, f"Use {token}")
+        run.ask(f"Is {token} right?")
+
+    commands = [("runs", "--json"), ("upkeep", "--list"), ("audit", "order", "--values")]
+    shown = [cli(*command).stdout for command in commands]
+    with visiting() as page:
+        shown += [page.get(path, id="order").text for path in ("/run", "/transcript", "/inbox")]
+        shown.append(page.get("/step", id="order", step="login#1").text)
+    assert [("***" in text, token in text) for text in shown] == [(True, False)] * 7

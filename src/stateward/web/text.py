@@ -7,6 +7,7 @@ from typing import Any
 from markupsafe import Markup
 from rich.cells import cell_len, set_cell_size
 
+from stateward._util.redact import redact
 from stateward.audit.layout import cut
 from stateward.values import to_json
 
@@ -52,11 +53,12 @@ def shown(value: Any) -> str:
 
 
 def brief(value: Any) -> str:
-    return cut(to_json(value), 200)
+    return cut(redact(to_json(value)), 200)
 
 
 def bounded(text: object) -> str:
-    text = str(text)
+    """An encrypted store may hold a secret, which is masked before a cut could split it."""
+    text = redact(str(text))
     if len(text) <= _LONGEST:
         return text
     return f"{text[:_LONGEST]}\n… and {len(text) - _LONGEST:,} more characters."

@@ -2,10 +2,11 @@ from typing import get_args
 
 import click
 
-from stateward.audit.model import RunSummary, plain
+from stateward.audit.model import RunSummary
 from stateward.audit.summary import summaries
 from stateward.cli.options import as_json, with_caller, with_engine
-from stateward.cli.output import say, show_json, show_table
+from stateward.cli.output import say, show, show_table
+from stateward.cli.reporting import json_of
 from stateward.engine import Engine
 from stateward.log.records import RunStatus
 from stateward.memory.types import AgentContext
@@ -41,7 +42,7 @@ def command(
         say(f"These are the last {limit}; --limit 0 lists all.")
     found = summaries(engine, rows, context)
     if as_json:
-        return show_json(plain(found))
+        return show(json_of(found, indent=2))
     table = [(r.id, r.status, r.reason, r.holder, r.steps, r.attempt, r.updated_at) for r in found]
     columns = ("run", "status", "reason", "holder", "steps", "attempt", "last active")
     show_table(columns, table, "No runs.")

@@ -49,10 +49,10 @@ def command(engine: Engine, only_list: bool, kinds: str | None) -> None:
         ids = Keeper(engine, repository, say).ids()
         found = list(_entries(engine, Tending(engine, repository, say)))
         for entry in found:
-            show(f"{ids.get(entry.key, '(not listed yet)')}  {entry.run}  {entry.cause}")
+            show(redact(f"{ids.get(entry.key, '(not listed yet)')}  {entry.run}  {entry.cause}"))
             details = [f"{label}: {text}" for label, text in entry.details.items() if text]
             for text in [entry.in_full()[1]] if entry.in_full else details:
-                show("  " + text.replace("\n", "\n  "))
+                show("  " + redact(text).replace("\n", "\n  "))
     if not found:
         say("No run needs a person.")
 
