@@ -302,6 +302,14 @@ def test_a_dispatch_by_hand_continues_a_named_jobs_run_by_its_id(github, store, 
     assert work({"inputs": {"run-id": "gh-5-a"}}) == "gh-5-a"
 
 
+@pytest.mark.parametrize("is_private", [True, False])
+def test_a_public_summary_shows_nothing_from_a_private_database(github, quickly, is_private):
+    store, event = f"sqlite:///{Path.cwd()}/state.db", {"repository": {"private": is_private}}
+    inputs = {"run": "stateward step hush-step -- true", "read_only": False, "event": event}
+    summary = quickly(Step(github.run().job(), store, **inputs)).summary
+    assert "finished" in summary and ("hush" in summary) == is_private
+
+
 def test_an_encrypted_run_shows_no_name_in_its_summary_or_artifacts(github, store, quickly):
     run, env = github.run(), {"STATE_ENCRYPTION_KEY": "k" * 44}
     command = f"stateward step hush-step -- true; {saving('hush-key', 1)}"

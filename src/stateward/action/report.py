@@ -10,6 +10,7 @@ from stateward.github import runtime
 from stateward.memory.client import default_caller
 from stateward.memory.index import RunRow
 from stateward.proposals.apply import Report
+from stateward.stores.visibility import would_publish
 
 CONTINUED = ("deadline", "proposed")
 """The pauses that need nothing but another job."""
@@ -41,9 +42,13 @@ def announce_pause(row: RunRow) -> None:
         runtime.annotate("warning", redact(f"{state.message}\n{state.remedy}"), title="Paused")
 
 
+def _is_private(engine: Engine) -> bool:
+    """Whoever can read the repository can read a summary, and may have no access to the store."""
+    return engine.log.sealed or would_publish("artifact:", engine.config)
+
+
 def of_run(engine: Engine, row: RunRow) -> str:
-    """Whoever can read the repository can read a summary, so a sealed run shows only its status."""
-    if not engine.log.sealed:
+    if not _is_private(engine):
         found = reports.run_report(engine, row.name, default_caller(), limit=reports.PAGE)
         return markdown.markdown(layout.blocks(found))
     state = row.state
@@ -56,7 +61,7 @@ def of_run(engine: Engine, row: RunRow) -> str:
         "|---|---|---|",
         f"| {' | '.join(map(runtime.cell, cells))} |",
         "",
-        "The state is encrypted. With the key, `stateward audit` shows the rest.",
+        "The state is private. `stateward audit` shows the rest to whoever can read the store.",
     ]
     return redact("\n".join(lines)) + "\n"
 
@@ -77,7 +82,7 @@ def of_application(engine: Engine, name: str, outcome: Report, staged: bool) -> 
         f"| {' | '.join(map(str, counts))} | {runtime.cell(outcome.head)} |",
         "",
     ]
-    if not engine.log.sealed:
+    if not _is_private(engine):
         lines += [f"- Refused: {runtime.code(why)}" for why in outcome.refused]
         lines += [f"- Warning: {runtime.code(warning)}" for warning in outcome.warnings]
         lines += [f"- Fact {runtime.code(key)}" for key in dict.fromkeys(outcome.facts)]

@@ -28,10 +28,15 @@ _REMEDY = (
 
 def require_key_if_public(url: str, config: Config) -> None:
     """Call it before plain state is first written to the store at `url`."""
-    if config.state_persistence.encryption.enabled is not False and is_public(url):
+    if would_publish(url, config):
         raise EncryptionKeyError(
             f"The repository is public and there is no key, so nothing was written. {_REMEDY}"
         )
+
+
+def would_publish(url: str, config: Config) -> bool:
+    """Whether the world could read plain state there, though the config has not allowed that."""
+    return config.state_persistence.encryption.enabled is not False and is_public(url)
 
 
 def is_public(url: str) -> bool:
