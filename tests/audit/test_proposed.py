@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from support.audited import model_call
 from support.cli import cli, cli_json
 from support.page import visiting, write_config
 from support.upkeep import place  # noqa: F401
@@ -37,6 +38,23 @@ def test_whether_an_effect_was_done_is_not_guessed_from_its_result(result, rejec
     assert [effect["status"] for effect in cli_json("audit", "r")["effects"]] == [status]
     with visiting() as page:
         assert ("Finish effect" in page.get("/run", id="r")) == (status == "done")
+
+
+@pytest.mark.parametrize("answer", [(), ("--reject",)])
+def test_settling_a_proposal_lets_the_run_go_on_and_is_no_resuming(answer):
+    Path("kinds.py").write_text(KINDS)
+    write_config("proposals: {approve: [post]}")
+    with stateward.open(proposals="p") as state, state.run("r") as run:
+        run.step("model", model_call, "hi")
+        run.propose("post", "post", {})
+    cli("apply", "p", "--kinds=kinds.py", status=75)
+    cli("approve", "r", *answer)
+    [run] = cli_json("runs")
+    assert "can go on" in run["message"] and "--abandon" not in run["remedy"]
+    cli("apply", "p", "--kinds=kinds.py")
+
+    found = cli_json("audit", "r")
+    assert (found["run"]["status"], found["saved"]["input_tokens"]) == ("finished", 0)
 
 
 def count(name, then=lambda run: None):

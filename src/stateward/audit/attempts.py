@@ -18,13 +18,16 @@ class Attempts:
     """Is given the run's records in order.
 
     An attempt has saved the results that stood when it first did new work, or finished. One that
-    only looked and paused again has saved nothing.
+    only looked and paused again has saved nothing, nor has one that only performed what an earlier
+    one proposed: no code of the run ran in it.
     """
 
     def __init__(self) -> None:
         self._attempts: dict[int, AttemptSummary] = {}
         self._current: AttemptSummary | None = None
         self._at_work: set[int] = set()
+        self._applying: set[int] = set()
+        self._proposed: set[str] = set()
         self._results: dict[str, Saved] = {}
         self._elapsed = Elapsed()
         self._seconds: dict[tuple[str, float], float] = {}
@@ -55,18 +58,25 @@ class Attempts:
                 current.saved = replace(self._standing)
         elif isinstance(payload, kinds.Approval):
             if current and not payload.answer:
-                self._at_work.add(current.number)
+                self._note_work(current, record.step.rpartition("/")[0])
         elif isinstance(payload, kinds.Result | kinds.Intent | kinds.Checkpoint | kinds.Proposal):
             again = record.step in self._results or bool(getattr(payload, "erased", ""))
             by_hand = getattr(payload, "settled_by", "") not in ("", "probe")
             if isinstance(payload, kinds.Result):
                 self._keep(record.step, payload)
+            elif isinstance(payload, kinds.Proposal):
+                self._proposed.add(record.step)
             if current and current.number in self._upkeep:  # The first record may be gone.
                 again |= getattr(payload, "started", 0) < self._upkeep[current.number]
+            if current and getattr(payload, "undone", ""):
+                self._applying.add(current.number)
             if current and not again and not by_hand:
-                self._at_work.add(current.number)
+                self._note_work(current, "" if type(payload) is kinds.Proposal else record.step)
                 current.steps += isinstance(payload, kinds.Result)
                 current.ended_at = max(current.ended_at, moment(record.header.time))
+
+    def _note_work(self, attempt: AttemptSummary, step: str) -> None:
+        (self._applying if step in self._proposed else self._at_work).add(attempt.number)
 
     def _keep(self, step: str, result: kinds.Result) -> None:
         self._drop(step)
@@ -109,8 +119,8 @@ class Attempts:
                 attempt.outcome, attempt.reason, attempt.partial = "upkeep", "", False
             elif attempt.outcome == "running" and number < max(attempts):
                 attempt.outcome = "unknown" if number < erased_at else "superseded"
-            worked = number in self._at_work or attempt.outcome == "finished"
-            if attempt.outcome == "upkeep" or not worked:
+            has_replayed = attempt.outcome == "finished" and number not in self._applying
+            if attempt.outcome == "upkeep" or not (number in self._at_work or has_replayed):
                 attempt.saved = Saved()
         return [attempts[number] for number in sorted(attempts)]
 

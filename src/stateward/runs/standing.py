@@ -405,6 +405,8 @@ class _Reading:
         is_unheard = state.reason == "approval" and not state.series.startswith(TRANSACTIONS)
         for record in reversed(self._fold.approvals.values()):
             is_new = is_unheard and record.header.position > state.head[0]
+            # `apply` leaves a rejected proposal out, and goes on.
+            is_new &= record.step.rpartition("/")[0] not in self._fold.proposals
             if record.payload.answer == "rejected" and (has_ended_it or is_new):
                 return record
         return None
