@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 from pydantic import BaseModel, SecretStr
-from pydantic_ai import BinaryContent, ToolReturn
+from pydantic_ai import BinaryContent, FunctionToolset, ToolReturn
 from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.toolsets import DynamicToolset
 from support.killing import trace
 from support.models import call
 from support.pydantic_agents import durable, here, scripted
@@ -48,14 +49,17 @@ def tier() -> Tier:
     return Tier.GOLD
 
 
-def given_to_a_hook(tool):
+def given_to_a_hook(tool, toolset=None):
     class Look(AbstractCapability):
         async def after_tool_execute(self, ctx, *, result, **_):
             results.append(result)
             return result
 
     results = []
-    agent = durable(scripted([call(tool.__name__)]), tool, capabilities=[Look()])
+    tools, toolsets = ([], [toolset]) if toolset else ([tool], [])
+    agent = durable(
+        scripted([call(tool.__name__)]), *tools, capabilities=[Look()], toolsets=toolsets
+    )
     assert here(agent) == here(agent)
     assert len(trace("ask")) == 2
     return results
@@ -65,6 +69,12 @@ def given_to_a_hook(tool):
 def test_a_hook_gets_what_the_tool_returned_also_in_a_replay(tool):
     results = given_to_a_hook(tool)
     assert results == [tool()] * 2 and {type(result) for result in results} == {type(tool())}
+
+
+@pytest.mark.parametrize("per_run_step", [True, False])
+def test_so_with_a_tool_of_a_dynamic_toolset(per_run_step):
+    toolset = DynamicToolset(lambda ctx: FunctionToolset([find]), per_run_step=per_run_step)
+    assert given_to_a_hook(find, toolset) == [ADA] * 2
 
 
 def test_what_a_step_could_not_return_comes_as_json():

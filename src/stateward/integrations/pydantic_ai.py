@@ -4,8 +4,9 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache, partial
+from inspect import isawaitable
 from typing import Any, cast
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 from stateward._util.extras import needs
 from stateward.errors import InvalidInputError, RunPausedError
@@ -126,6 +127,7 @@ class StatewardDurability(BaseDurabilityCapability[AgentDepsT]):
         self._declared, self._approvals = Declared(read_only, idempotent), approvals
         self._given: WeakValueDictionary[str, Model] = WeakValueDictionary()
         self._conversations: dict[tuple[object, str | None], Conversation] = {}
+        self._built: dict[int, dict[str, Any]] = {}
 
     @property
     def in_durable_context(self) -> bool:
@@ -199,6 +201,26 @@ class StatewardDurability(BaseDurabilityCapability[AgentDepsT]):
 
     def _wrap_other_leaf_toolset(self, ts: Any) -> WrapperToolset[AgentDepsT] | None:
         return self._build_function_toolset(ts) if ts._executes_tools else None
+
+    def _build_dynamic_toolset(self, toolset: Any) -> Any:
+        """Notes what it builds, since a call does not say which function it is for."""
+        noted = copy.copy(toolset)
+
+        async def build(ctx: RunContext[Any]) -> Any:
+            built = toolset.toolset_func(ctx)
+            built = await built if isawaitable(built) else built
+            if built is not None:
+                built.apply(lambda leaf: self.built(ctx).update(_tools_of(leaf)))
+            return built
+
+        noted.toolset_func = build
+        return super()._build_dynamic_toolset(noted)
+
+    def built(self, ctx: RunContext[Any]) -> dict[str, Any]:
+        """By name, the tools that dynamic toolsets have given this run of the agent."""
+        if (key := id(ctx.usage)) not in self._built:
+            finalize(ctx.usage, self._built.pop, key, None)
+        return self._built.setdefault(key, {})
 
     def _companion_capabilities(self) -> list[AbstractCapability[AgentDepsT]]:
         return [_AddedToolsets(self), *super()._companion_capabilities()]
@@ -286,7 +308,9 @@ class _Operation:
             if isinstance(kind, ModelRequestId):
                 payload = await self._request(conversation, kind, params, work)
             elif isinstance(kind, ToolsetCallToolId):
-                payload = await _call_tool(conversation, params, work, kind.toolset_kind == "mcp")
+                is_mcp, is_dynamic = kind.toolset_kind == "mcp", kind.toolset_kind == "dynamic"
+                built = self._durability.built(ctx).get(params.name) if is_dynamic else None
+                payload = await _call_tool(conversation, params, work, is_mcp, built)
                 return with_objects(payload, operation.result_codec.load)
             else:
                 # Events come in no fixed order, so a new one is no sign that another has changed.
@@ -333,14 +357,19 @@ class _Operation:
         return await conversation.request(name, parts, content, send, hosted=hosted, **shared)
 
 
-async def _call_tool(conversation: Conversation, params: Any, work: Any, is_mcp: bool) -> Any:
-    # A dynamic toolset does not say which function it will call.
+def _tools_of(toolset: object) -> dict[str, Any]:
+    tools = getattr(toolset, "tools", None)
+    return tools if type(tools) is dict else {}
+
+
+async def _call_tool(
+    conversation: Conversation, params: Any, work: Any, is_mcp: bool, built: object
+) -> Any:
     tool, spending = getattr(params, "tool", None), Spending(params.ctx.usage)
     schema = getattr(getattr(tool, "call_func", None), "__self__", None)
     takes_ctx = getattr(schema, "takes_ctx", not is_mcp)
-    beside = getattr(getattr(tool, "toolset", None), "tools", None)
-    tools = beside if type(beside) is dict else {}
-    returns = returned_by(function := getattr(schema, "function", None))
+    tools = _tools_of(getattr(tool, "toolset", None))
+    returns = returned_by(function := getattr(schema or built, "function", None))
     work = partial(work, partial(conversation.can_store, returns=returns, tool=function))
 
     async def call() -> Any:
