@@ -99,3 +99,31 @@ def test_a_sleep_beside_an_approval_does_not_hide_it(state, steady_tasks):
         await asyncio.gather(run.sleep("2h"), late())
 
     assert paused(state, program).needs[0].kind == "approval"
+
+
+@pytest.mark.parametrize("in_a_group", [True, False])
+def test_nor_does_one_that_has_the_other_tasks_cancelled(state, steady_tasks, in_a_group):
+    async def ship(idempotency_key):
+        await asyncio.sleep(30)
+        done.append("shipped")
+
+    async def ships():
+        await run.effect("ship", ship)
+        await asyncio.sleep(1)
+        done.append("went on")
+
+    async def late():
+        await asyncio.sleep(5)
+        run.approval("deploy")
+
+    async def main():
+        if not in_a_group:
+            await asyncio.gather(ships(), late())
+        async with asyncio.TaskGroup() as group:
+            group.create_task(ships())
+            group.create_task(late())
+
+    done = []
+    with pytest.raises(ApprovalNeededError), state.run("r") as run:
+        asyncio.run(main())
+    assert (done, [need.kind for need in state.runs.get("r").needs]) == (["shipped"], ["approval"])

@@ -52,6 +52,8 @@ class Call(Claim, eq=False, kw_only=True):
     """When its work began, from which point an error is its own."""
     inside: "Frame | None" = None
     """The frame of its latest try."""
+    task: "asyncio.Task[Any] | None" = None
+    """The one that awaits an effect's function."""
     has_outcome: bool = False
     given: Arguments = ((), {})
     """What its digest was made of."""
@@ -117,6 +119,8 @@ class Call(Claim, eq=False, kw_only=True):
                 await on_switch()
         import asyncio
 
+        if self.effect:
+            self.task = asyncio.current_task()
         if limit is None:
             return await value
         try:

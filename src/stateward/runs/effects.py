@@ -263,7 +263,7 @@ class Effect:
             record = attempt.make(replace(intent, awaited=True), call.step)
             await self._blocking(partial(attempt.writer.store, record))
 
-        with holders.performing(intent):
+        with holders.performing(intent), self._steps.sparing.acting(call):
             try:
                 await self._blocking(partial(attempt.writer.commit, claim))
                 value = await self._steps.invoke(call, kwargs, on_switch)

@@ -17,14 +17,13 @@ from stateward.log.records import RunStatus
 from stateward.runs import holders, waits
 from stateward.runs.lease import AUTOMATIC
 from stateward.runs.signals import Terminated
+from stateward.runs.sparing import WIND_DOWN
 from stateward.runs.standing import CTRL_C, ROUTINE, WAITS
 from stateward.runs.steps import Steps
 from stateward.values import fingerprint
 
 if TYPE_CHECKING:
     from stateward.runs.manager import Runs
-
-_WIND_DOWN = 60.0
 
 
 async def let_effects_end(steps: Steps, raised: BaseException | None) -> None:
@@ -38,7 +37,7 @@ async def let_effects_end(steps: Steps, raised: BaseException | None) -> None:
 
     if isinstance(raised, RunPausedError) and raised.reason in WAITS:
         now = asyncio.get_running_loop().time
-        until = now() + _WIND_DOWN  # An effect may be waiting for the task that paused.
+        until = now() + WIND_DOWN
         while is_acting() and now() < until:
             await asyncio.sleep(0.05)
 

@@ -35,6 +35,7 @@ from stateward.runs.restored import Restored
 from stateward.runs.results import decode_result, encode_result, secrets_of
 from stateward.runs.retry import Retry
 from stateward.runs.rules import AmbiguousError, Replay, is_outcome
+from stateward.runs.sparing import Sparing
 from stateward.runs.waiting import Waiting
 from stateward.values import NULL, check_name, dumps, fingerprint
 from stateward.values.reading import MisfitError
@@ -67,7 +68,7 @@ class Steps:
         """By path, what came with the last approval that the code has passed."""
         self.waited: dict[str, bool] = {}
         """The open waits that this attempt has come to, and whether it has left each again."""
-        self.crew = Crew()
+        self.crew, self.sparing = Crew(), Sparing()
         self.before_work: Callable[[Call], Awaitable[None]] | None = None
         """For a host, whose own record must be in the store first."""
         self.find_tries: Callable[[], Sequence[tries.Try]] | None = None
