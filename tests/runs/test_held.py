@@ -223,3 +223,45 @@ def test_a_person_can_say_that_the_items_are_the_same(state, cut_off):
     with state.run("r") as run:
         program(run, 3)
     assert len(sent) == 3
+
+
+def through_a_helper(run, items, sent):
+    def ship(name):
+        run.effect("ship", lambda idempotency_key: sent.append(name))
+
+    [ship(item) for item in items]
+
+
+def objects(run, items, sent):
+    for order in [Order(item, sent) for item in items]:
+        run.effect("ship", order.ship)
+
+
+def numbers(run, items, sent):
+    for number, _ in zip(map(ord, items), items, strict=True):
+        run.effect("ship", lambda idempotency_key: sent.append(chr(number)))  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [closure, default_beside_a_count, dict_beside_an_argument, through_a_helper, objects, numbers],
+)
+def test_a_loop_that_had_one_turn_pauses_at_another_first_item(state, cut_off, loop):
+    sent = []
+    cut_off(lambda run: loop(run, "a", sent))
+    with pytest.raises(RunPausedError, match="matched by their order"), state.run("r") as run:
+        loop(run, "b", sent)
+        sent.append("went on")
+    with state.run("r") as run:
+        loop(run, "ab", sent)
+    assert sent == list("ab")
+
+
+def test_a_loop_round_the_run_or_before_the_call_has_no_item_of_it(state):
+    sent = []
+    for delivery in ("first", "second"):
+        with state.run("r") as run:
+            for name in ["x", uuid.uuid4().hex]:
+                name.upper()
+            run.effect("ship", lambda idempotency_key: sent.append((delivery, len(name))))  # noqa: B023
+    assert sent == [("first", 32)]

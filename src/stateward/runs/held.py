@@ -4,13 +4,14 @@ In `run.effect("close", lambda idempotency_key: close(issue))` every turn is an 
 rule 2 matches them by order, and one issue could get another's result. What a lambda or an object
 holds cannot be compared outright: much of it, such as a client's counters, differs in every
 attempt. So each call stores a short hash of each text and number that it holds. On a replay, only
-those that change from one call to the next are compared, since they are the loop's item.
+those that change from one call to the next are compared, since they are the loop's item. The
+first call has none before it, so there it is the variables of the `for` loops round it.
 """
 
 import re
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import date
 from enum import Enum
@@ -21,6 +22,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from stateward._util.credentials import names_a_secret
+from stateward.runs import loops
 from stateward.runs.accepting import is_accepted
 from stateward.runs.advice import Advice
 from stateward.runs.attempt import Attempt
@@ -33,6 +35,7 @@ _WIDTH = 6
 """Of a hash, in hex digits."""
 _UNITS = (1, 10**3, 10**6, 10**9)
 """How many to the second a clock may count."""
+_NAMING = ("id", "key", "name", "number")
 _LONG_TEXT = 20_000
 _HAS_NO_FIELDS = (type(None), bool, float, bytes, str)
 _TEMPORARY = re.compile(
@@ -65,6 +68,8 @@ class _Turn(NamedTuple):
 class Held:
     def __init__(self, attempt: Attempt, advice: Advice, replay: Replay) -> None:
         self._attempt, self._advice, self._replay = attempt, advice, replay
+        self.opened_in: loops.Stack | None = None
+        """A loop round the run itself, such as a worker's, says nothing of the run's calls."""
         self._last: dict[Kind, _Turn] = {}
         """The latest replayed call of each kind."""
         self._of_kind: dict[Kind, set[str]] = {}
@@ -83,6 +88,13 @@ class Held:
             item = [name for name in values if name in last.values and _is_item(name, last, turn)]
             self._require_same(kind, last, item)
             self._require_same(kind, turn, item)
+        elif kind in self._last and self.opened_in and call.held != self._held(call.step):
+            is_only = not self._replay.recorded.find((*kind, 2))
+            for variables in loops.items(self.opened_in):
+                item = _looped(call, values, variables)
+                # No other turn will show which of an object's fields are the same for every item.
+                telling = [n for n in item if is_only and n.rpartition(".")[2] in _NAMING]
+                self._require_same(kind, turn, telling or item)
 
     def require_none_cut_short(self) -> None:
         """For the run's end. A loop that had one turn this time shows its item only by the log."""
@@ -103,7 +115,7 @@ class Held:
         objects: list[Values] = []
         for held in call.holds:
             is_function = type(held) is FunctionType
-            for name, value in _variables(held) if is_function else [(type(held).__name__, held)]:
+            for name, value in _parts(held):
                 if is_function and _is_plain(name, value):
                     plain[name] = self._value(name, value), weakref.ref(held), True
                 elif fields := self._inside(name, value, 2):
@@ -169,11 +181,26 @@ class Held:
             self._of_kind[kind] = set(chain.from_iterable(map(self._recorded, steps)))
         return self._of_kind[kind]
 
-    def _recorded(self, step: str) -> list[str]:
+    def _held(self, step: str) -> str:
         fold = self._attempt.fold
         record = fold.results.get(step) or fold.intents.get(step)
-        held = record.payload.held if record else ""
+        return record.payload.held if record else ""
+
+    def _recorded(self, step: str) -> list[str]:
+        held = self._held(step)
         return [held[at : at + _WIDTH] for at in range(0, len(held), _WIDTH)]
+
+
+def _looped(call: Call, values: Values, variables: dict[str, object]) -> list[str]:
+    """The names of the values that are, or are in, these variables of a loop."""
+    roots = {
+        name
+        for name, value in chain.from_iterable(map(_parts, call.holds))
+        for own, item in variables.items()
+        # Equal small numbers are one object, wherever they come from.
+        if value is item and (name == own or type(item) is not int)
+    }
+    return [n for n, it in values.items() if n.partition(".")[0] in roots and not it[0].is_now]
 
 
 def _is_item(name: str, before: _Turn, turn: _Turn) -> bool:
@@ -219,6 +246,10 @@ def _fields(name: str, value: object) -> list[tuple[str, Any]]:
     with suppress(Exception):  # Another thread may be changing it.
         return [(f"{name}.{key}", part) for key, part in islice(_items(value), _MOST_FIELDS)]
     return []
+
+
+def _parts(held: object) -> Iterable[tuple[str, Any]]:
+    return _variables(held) if type(held) is FunctionType else [(type(held).__name__, held)]
 
 
 def _variables(function: Any) -> Iterator[tuple[str, Any]]:

@@ -18,7 +18,7 @@ from stateward.log.records import Output, Patch
 from stateward.log.screening import refuse_secrets_in_bytes
 from stateward.memory.client import GovernedStateClient
 from stateward.memory.scope import current
-from stateward.runs import approvals, ending, kinds, options, waits
+from stateward.runs import approvals, ending, kinds, loops, options, waits
 from stateward.runs.branches import follow_branches, place
 from stateward.runs.calls import in_thread
 from stateward.runs.checkpoints import Checkpoints
@@ -296,6 +296,8 @@ class Run:
         self._exits.callback(place.reset, place.set((body, "")))
         self._exits.enter_context(flushing_on_signal(self._steps.attempt.writer.flush_quietly))
         follow_branches()
+        if self.resumed:
+            self._steps.held.opened_in = loops.stack()
 
     def _end(self, error: BaseException | None) -> None:
         steps, self._open = self._steps, None

@@ -1,0 +1,53 @@
+"""The `for` loops that the calling code is in, and the item that each is at.
+
+Python does not say, so they are read from the compiled code of each function on the stack.
+"""
+
+import dis
+import sys
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType, FrameType
+
+Stack = dict[tuple[int, CodeType], int]
+"""By each frame's id and code, the instruction that it is at."""
+
+_STORES = ("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL")
+_UNPACKS = ("UNPACK_", "EXTENDED_ARG")
+
+
+def stack() -> Stack:
+    return {(id(frame), frame.f_code): frame.f_lasti for frame in _frames()}
+
+
+def items(since: Stack) -> Iterator[dict[str, object]]:
+    """The variables of each loop, unless `since` was in that loop too."""
+    for frame in _frames():
+        then = since.get((id(frame), frame.f_code), -1)
+        for body, names in _loops(frame.f_code).items():
+            if frame.f_lasti in body and then not in body:
+                yield {name: frame.f_locals.get(name, frame.f_globals.get(name)) for name in names}
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+@lru_cache(1024)
+def _loops(code: CodeType) -> dict[range, list[str]]:
+    found: dict[range, list[str]] = {}
+    body = range(0)
+    for each in dis.get_instructions(code):
+        if each.opname == "FOR_ITER":
+            body = range(each.offset, each.argval)
+        elif body and each.opname.startswith(_STORES):
+            # Newer Pythons join two instructions into one.
+            names = each.argval if isinstance(each.argval, tuple) else [each.argval]
+            found.setdefault(body, []).extend(names[: each.opname.count("STORE")])
+            body = range(0) if "LOAD" in each.opname else body
+        elif not each.opname.startswith(_UNPACKS):
+            body = range(0)
+    return found
