@@ -202,3 +202,53 @@ def test_a_replay_that_is_interrupted_waits_for_no_turn(attempt, steady_tasks):
     with pytest.raises(asyncio.CancelledError):
         attempt(*tasks)
     assert steady_tasks.elapsed - began < 2
+
+
+@pytest.mark.parametrize("limit", LIMITS[:-1])
+def test_nor_does_a_new_call_lose_its_time_to_a_sleep_elsewhere(attempt, limit):
+    async def send(idempotency_key):
+        return await asyncio.sleep(1, "sent")
+
+    async def limited(run):
+        await nap(run, "before", 8)
+        if run.resumed:
+            return await limit(lambda: nap(run, "a", 1), lambda: run.effect("send", send))
+
+    assert [attempt(sleeps, limited)[0][1] for _ in range(2)] == [None, ["a", "sent"]]
+
+
+def test_a_limit_that_cancels_no_call_runs_out_again(attempt):
+    async def hedged(run):
+        seconds = 0.1 if run.resumed else 3
+        slow = asyncio.create_task(run.step("slow", lambda: asyncio.sleep(seconds, "slow")))
+        try:
+            return await asyncio.wait_for(asyncio.shield(slow), 1)
+        except TimeoutError:
+            spare = await nap(run, "spare", 1)
+        return spare, await slow if run.resumed else run.approval("as if it were killed")
+
+    attempt(hedged)
+    assert attempt(hedged)[0] == [("spare", "slow")]
+
+
+@pytest.mark.parametrize("kind", ["step", "sleep", "value"])
+def test_a_finished_run_replays_though_it_left_a_task_behind(state, attempt, kind):
+    async def main(waits_for_it):
+        async def behind():
+            while True:
+                if kind == "step":
+                    await nap(run, "poll", 4)
+                else:
+                    await asyncio.sleep(11 - 2 * run.resumed)
+                    await (run.sleep(30) if kind == "sleep" else run.wait_for("stop"))
+
+        async with state.run("r") as run:
+            task = asyncio.create_task(behind())
+            await asyncio.sleep(9.5)
+            result = await nap(run, "work", 0.5)
+            await asyncio.sleep(0.5)
+            return await task if waits_for_it else result
+
+    assert [asyncio.run(main(False)) for _ in range(2)] == ["work"] * 2
+    with pytest.raises(stateward.RunPausedError, match="finished"):
+        asyncio.run(main(True))

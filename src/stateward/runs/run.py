@@ -19,7 +19,7 @@ from stateward.log.screening import refuse_secrets_in_bytes
 from stateward.memory.client import GovernedStateClient
 from stateward.memory.scope import current
 from stateward.runs import approvals, ending, kinds, loops, options, waits
-from stateward.runs.branches import follow_branches, place
+from stateward.runs.branches import current_branch, follow_branches, place
 from stateward.runs.calls import in_thread
 from stateward.runs.checkpoints import Checkpoints
 from stateward.runs.fan_out import FanOut
@@ -297,6 +297,7 @@ class Run:
         self._exits.enter_context(flushing_on_signal(self._steps.attempt.writer.flush_quietly))
         follow_branches()
         if self.resumed:
+            self._steps.waiting.opener = current_branch()
             self._steps.held.opened_in = loops.stack()
 
     def _end(self, error: BaseException | None) -> None:

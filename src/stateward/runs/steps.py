@@ -63,7 +63,7 @@ class Steps:
         self.reliance = Reliance(attempt, taints_all=taints_all)
         self.body = Frame(attempt, self.reliance, replay, self._write_as_step)
         self.failures = Failures(self)
-        self.waiting = Waiting(replay)
+        self.waiting = Waiting(replay, attempt.found.updated if attempt.found else 0)
         self.comments: dict[str, str] = {}
         """By path, what came with the last approval that the code has passed."""
         self.waited: dict[str, bool] = {}
@@ -246,6 +246,7 @@ class Steps:
         """Comes before any new work."""
         level, replay, lease = call.level, self.replay, self.attempt.lease
         if replay.finished:
+            await self.waiting.for_end(call)
             raise changes.in_finished_run(self, call)
         is_changed = level.is_changed(call) and not await self.waiting.to_reach(
             call, level, call.path

@@ -8,9 +8,12 @@ A timer *covers* the calls that begin after it was set: those of its task, and o
 this one starts. To know them, a loop that replays has its methods for both wrapped.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import islice
+from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
@@ -37,6 +40,8 @@ class Timer:
         """By the beginning of an earlier attempt, when it was due in that one."""
         self.cancels = 0
         """How many of the calls that it covers are waiting to be cancelled again."""
+        self.is_limit = False
+        """It cancels what it covers, so it is seldom what a replay waits for."""
         self.handle: TimerHandle = loop.call_at(when, self._check, **how)
 
     def is_pending(self) -> bool:
@@ -64,6 +69,13 @@ class Timer:
         finally:
             self._when = max(self._when, due())
             del self._holds[due]
+
+    def let_go(self) -> bool:
+        """Has it go off now, if only holds have kept it from that."""
+        if is_overdue := self.is_limit and self.is_pending() and self._when < self._loop.time():
+            self._has_rung = True
+            self._ring()
+        return is_overdue
 
     def _check(self) -> None:
         if not self.is_pending():
@@ -95,6 +107,7 @@ class _Loop:
         if not _is_followed(callback):
             return self.call_at(when, callback, *args, **how)
         timer = Timer(self, when, lambda: callback(*args), **how)
+        timer.is_limit = _is_limit(callback)
         _covering.set([*map(ref, covering()), ref(timer)])
         for timers in self._unstarted.get(current_task(), ()):
             timers.append(ref(timer))
@@ -116,6 +129,14 @@ class _Loop:
 def _is_followed(callback: object) -> bool:
     is_ours = isinstance(getattr(callback, "__self__", None), Timer)
     return bool(place.get() and current_task()) and not is_ours
+
+
+def _is_limit(callback: object) -> bool:
+    """Before Python 3.12, `wait_for` sets the same timer as `wait`, through `call_later`."""
+    if type(getattr(callback, "__self__", None)).__name__ in ("Timeout", "CancelScope"):
+        return True
+    callers = islice(walk_stack(sys._getframe()), 4)
+    return any(frame.f_code.co_name == "wait_for" for frame, _ in callers)
 
 
 def follow_timers(loop: "AbstractEventLoop") -> None:

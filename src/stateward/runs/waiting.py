@@ -14,6 +14,7 @@ from typing import Any
 from stateward.log.records import Failure, Record
 from stateward.runs.branches import other_tasks, other_threads, running_loop
 from stateward.runs.calls import Call
+from stateward.runs.claims import Branch
 from stateward.runs.fold import RunFold
 from stateward.runs.rules import RETURNED, Level, Replay
 from stateward.runs.timers import Timer, covering, follow_timers
@@ -25,6 +26,7 @@ _PATIENCE_EACH = 0.001
 _THREAD_LEAD = 0.01
 _TASK_LEAD = 6
 _STILL_ROUNDS = 30
+_END = "\0end"
 
 
 def time_to(fold: RunFold, record: Record[Any] | None) -> float:
@@ -49,8 +51,12 @@ async def _let_tasks_run(rounds: int) -> None:
 
 
 class Waiting:
-    def __init__(self, replay: Replay) -> None:
+    def __init__(self, replay: Replay, updated: float) -> None:
         self._replay, self._fold = replay, replay.recorded.fold
+        self._tail = max(updated - self._fold.active, 0)
+        """How long a finished run went on after its last call."""
+        self.opener: Branch | None = None
+        """The thread or task that has opened the run."""
         self._cancels, self._sat_out = 0, -inf
         """How many calls wait to be cancelled again, and when one last did."""
         self._blocked: dict[Call, None] = {}
@@ -78,20 +84,26 @@ class Waiting:
         due = timer.recorded.setdefault(attempt, outcome.started + timer.left())
         return -1 if isinstance(outcome, Failure) and outcome.cancelled else due - ended
 
-    def _hold_timers(self, call: Call, holds: ExitStack) -> None:
+    def _hold_timers(self, call: Call, holds: ExitStack) -> list[Timer]:
         """Some timers are what the replay waits for, as in `asyncio.wait(tasks, timeout=1)`.
 
-        So one is held for a call that first ended before it went off. For a new call, it is held
-        only while a time-out elsewhere is sat out.
+        So one is held for a call that first ended before it went off. For a new call, a limit
+        is held, and any other timer only while a time-out elsewhere is sat out. Returns those that
+        are held on a guess.
         """
+        guessed = []
         for timer in covering():
             if (left := self._first_left(call, timer)) is None:
-                holds.enter_context(timer.held(timer.left(), self._since_time_out(timer)))
+                holds.enter_context(timer.held(timer.left(), partial(self._since_held, timer)))
+                guessed.append(timer)
             elif left >= 0:
                 holds.enter_context(timer.held(left, lambda: 0))
+        return guessed
 
-    def _since_time_out(self, timer: Timer) -> Callable[[], float]:
-        return lambda: inf if timer.cancels else 0 if self._cancels else monotonic() - self._sat_out
+    def _since_held(self, timer: Timer) -> float:
+        if timer.cancels:
+            return inf
+        return 0 if timer.is_limit or self._cancels else monotonic() - self._sat_out
 
     async def for_cancellation(self, call: Call, record: Record[Any]) -> None:
         """What brought it about may be the error of a call that is itself still waiting."""
@@ -174,6 +186,17 @@ class Waiting:
         finally:
             del self._reaching[call]
 
+    async def for_end(self, call: Call) -> None:
+        """A finished run may have left this call's thread or task behind, and may do so again."""
+        body = self._replay.body
+
+        def ahead() -> str:
+            with self._replay.lock:
+                return body.missing(next(iter(body.unreached), "")) or _END
+
+        if call.branch is not self.opener:
+            await self._until(call, body, None, ahead, lambda: False)
+
     async def for_others_to_stop(self, call: Call, seconds: float) -> bool:
         """Waits that long, or not at all if the run can now pause without cutting other work off.
 
@@ -219,14 +242,17 @@ class Waiting:
             holds.callback(self._blocked.pop, call)
             if call.awaited and (loop := running_loop()) and loop.get_task_factory():
                 await _let_tasks_run(1)  # An eager task gets here before its maker sets a limit.
-            self._hold_timers(call, holds)
+            guessed = self._hold_timers(call, holds)
             while step := missing():
-                took = time_to(self._fold, self._replay.recorded.record(step))
+                record = self._replay.recorded.record(step)
+                took = self._tail if step == _END else time_to(self._fold, record)
                 before = level.progress()
                 crowd = len(self._blocked) * _PATIENCE_EACH
                 woken = await call.wait(watch, LEAST_PATIENCE + min(took, _MOST_PATIENCE) + crowd)
                 is_still = not woken and level.progress() == before
-                if is_still and (blocks_loop or level.stopped or not busy()):
+                gives_up = is_still and (blocks_loop or level.stopped or not busy())
+                # The code may go on only once a limit has run out, as round a `shield`.
+                if gives_up and not any(timer.let_go() for timer in reversed(guessed)):
                     return not missing()
             return True
 
