@@ -52,6 +52,7 @@ def rules(text):
         ("encryption: {kms_key: STATE_ENCRYPTION_KEY}", "would become the key"),
         ("encryption: {enabled: }", "`enabled` has no value"),
         ("engine:\xa0git\n  namespace: a", "no-break space"),
+        ("engine:\xa0git", "no-break space"),
         ("engine:", "`engine` has no value"),
         ("external: {type: redis, namespace: }", "`namespace` has no value"),
         ("engine: git\n  external: {url: 'git+file:///x'}", "two stores"),

@@ -185,6 +185,8 @@ def load_yaml(
             elif node.id == "scalar":
                 # Joins an escaped pair of surrogates, as JSON writes an emoji, and refuses a half.
                 node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+                if not node.style and re.match(r"[\w-]+:\xa0", node.value):
+                    raise error.MarkedYAMLError(None, None, "expected a space", node.start_mark)
                 if node not in keys:
                     _keep_spelling(node, text)
                     if expand and re.search(r"\$|^[%{]", node.value):
