@@ -68,7 +68,7 @@ class Attempts:
                 self._proposed.add(record.step)
             if current and current.number in self._upkeep:  # The first record may be gone.
                 again |= getattr(payload, "started", 0) < self._upkeep[current.number]
-            if current and getattr(payload, "undone", ""):
+            if current and isinstance(payload, kinds.Result) and payload.undone:
                 self._applying.add(current.number)
             if current and not again and not by_hand:
                 self._note_work(current, "" if type(payload) is kinds.Proposal else record.step)
