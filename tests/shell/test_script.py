@@ -217,6 +217,50 @@ def test_nor_does_a_loop_around_the_steps_caller(each, in_actions, request):
     assert "its own name" in paused.stderr
 
 
+@pytest.mark.parametrize(
+    "each",
+    [
+        "run(mail + ['sh', '../send'], env=environ | {'TO': to})",
+        "run(f'TO={to} {shlex.join(mail)} sh ../send; exit', shell=True)",
+        "run(['sh', '../mail.sh'], env=environ | {'TO': to})",
+        "run(mail + ['cat'], input=f'{to}\\n', text=True)",
+    ],
+)
+def test_nor_does_a_loop_in_python(each):
+    mail = [*STATEWARD, "step", "mail", "--effect", "--"]
+    Path("../send").write_text("echo $TO")
+    Path("../mail.sh").write_text(shlex.join([*mail, "sh", "../send"]))
+    Path("../loop.py").write_text(
+        f"import shlex; from os import environ; from subprocess import run; mail = {mail}\n"
+        f"for to in 'ann', 'bob': status = {each}.returncode\nexit(status)"
+    )
+    paused = script(f"exec {shlex.quote(sys.executable)} ../loop.py", status=75)
+    assert paused.stdout == "ann\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "TO=ann MAIL; export SENT=1; TO=bob MAIL",
+        "TO=ann MAIL; MAIL",
+        "TO=ann MAIL; step log -- false; TO=bob MAIL",
+        "for to in ann bob; do echo $to | TO=ann sh -c 'MAIL; exit'; done",
+    ],
+)
+def test_whatever_else_the_loop_does(text):
+    Path("../send").write_text("echo $TO")
+    mail = f"{shlex.join(STATEWARD)} step mail --effect -- sh ../send"
+    assert script(text.replace("MAIL", mail), status=75).stdout == "ann\n"
+
+
+def test_a_person_can_say_that_it_was_a_retry():
+    Path("../inner.sh").write_text(f"{shlex.join(STATEWARD)} step a -- echo a")
+    retry = f"{shlex.join(STATEWARD)} resolve r --retry"
+    done = script(f"for try in 1 2 3; do TRY=$try sh ../inner.sh || {retry}; done")
+    assert done.stdout == "a\na\n"
+    assert "another value of TRY" in done.stderr
+
+
 def test_an_outer_script_may_retry_a_killed_one_with_other_variables():
     command = f"{shlex.join(STATEWARD)} step"
     dies = f"{command} b -- sh -c 'mkdir ../once 2>/dev/null && kill -9 $PPID; true'"

@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from sys import platform
 
@@ -14,6 +16,7 @@ from stateward.values import fingerprint
 _SHELL = r"-?(a|ba|da|k|mk|z|fi|c|tc)?sh[\d.]*|busybox|pwsh|powershell"
 # These start the command that they are given, and decide nothing.
 _WRAPPER = r"timeout|time|env|nice|nohup|sudo|xargs|flock|stdbuf|setsid|uvx?|pipx|poetry|stateward"
+_SCRIPTED = r"g?make|just|(python|Python|pypy|node|deno|bun|ruby|perl|php)[\d.]*"
 
 
 class Origin(Struct, frozen=True):
@@ -47,16 +50,21 @@ class Caller:
 
     @cached_property
     def outermost(self) -> str:
-        """Tells one start of the job, or of the outermost script or `make`, from every other."""
+        """Tells one start of the job, or of the outermost program that may loop, from every other.
+
+        A server, such as cron or a build agent, does not count: each of its starts is a new one.
+        """
         if os.environ.get("GITHUB_RUN_ID"):
             return repr(self.origin)
-        found, process = "", _process(os.getppid())
-        while process and re.fullmatch(f"{_SHELL}|{_WRAPPER}|g?make", _program(process)):
-            if re.fullmatch(_SHELL, _program(process)) and not any(_script_in(process.words)):
-                break  # A person types in this one.
-            if not re.fullmatch(_WRAPPER, _program(process)):
-                found = f"{process.pid}.{process.started}"
-            process = _process(process.parent)
+        found, is_in_file = "", False
+        for process in _callers(os.getppid()):
+            if process.runs(_SHELL):
+                if not any(script := _script_in(process.words)):
+                    break  # A person types in this one.
+                is_in_file = is_in_file or bool(script[0])
+            elif not process.runs(_SCRIPTED):
+                return found if is_in_file or not _shares_session(process) else process.id
+            found = process.id
         return found
 
     @property
@@ -84,31 +92,28 @@ class Caller:
         """The command lines and files of this script and its callers. Empty if one is unknown."""
         import psutil
 
-        lines, files, process = [], [], _process(self._found[2])
+        lines, files = [], []
         with suppress(psutil.Error, OSError, ValueError):
-            while process and re.fullmatch(f"{_SHELL}|{_WRAPPER}", _program(process)):
+            for process in takewhile(lambda it: it.runs(_SHELL), _callers(self._found[2])):
                 lines.append(" ".join(process.words))
-                if re.fullmatch(_SHELL, _program(process)) and _script_in(process.words)[0]:
+                if _script_in(process.words)[0]:
                     # It may have left the script's folder, but has it open, above the user's 0-9.
                     opened = max(psutil.Process(process.pid).open_files(), key=lambda it: it.fd)
                     if opened.fd < 10:
                         return [], []
                     files.append(Path(opened.path))
-                process = _process(process.parent)
             return lines, files
         return [], []
 
     @cached_property
     def _found(self) -> tuple[str, list[str], int]:
-        process = _process(os.getppid())
-        while process and re.fullmatch(_WRAPPER, _program(process)):
-            process = _process(process.parent)
-        if not (process and re.fullmatch(_SHELL, _program(process))):
+        process = next(_callers(os.getppid()), None)
+        if not (process and process.runs(_SHELL)):
             return "", [], 0
         # A subshell is a copy of its shell, with the same command line.
         while (outer := _process(process.parent)) and outer.words == process.words:
             process = outer
-        return f"{process.pid}.{process.started}", process.words, process.pid
+        return process.id, process.words, process.pid
 
 
 class _Process(Struct):
@@ -117,9 +122,28 @@ class _Process(Struct):
     started: str
     words: list[str]
 
+    @property
+    def id(self) -> str:
+        return f"{self.pid}.{self.started}"
 
-def _program(process: _Process) -> str:
-    return os.path.basename((process.words or [""])[0]).removesuffix(".exe")
+    def runs(self, programs: str) -> bool:
+        program = os.path.basename((self.words or [""])[0]).removesuffix(".exe")
+        return bool(re.fullmatch(programs, program))
+
+
+def _callers(pid: int) -> Iterator[_Process]:
+    """That process and those above it, without wrappers."""
+    while process := _process(pid):
+        if not process.runs(_WRAPPER):
+            yield process
+        pid = process.parent
+
+
+def _shares_session(process: _Process) -> bool:
+    """A server gives what it starts a session of its own."""
+    with suppress(OSError, AttributeError):  # Windows has none.
+        return os.getsid(process.pid) == os.getsid(0)
+    return False
 
 
 def _process(pid: int) -> _Process | None:

@@ -29,7 +29,7 @@ from stateward.shell.execution import (
     show,
 )
 from stateward.shell.files import NotRestoredError
-from stateward.shell.identity import identity, unseen_inputs
+from stateward.shell.identity import identity
 from stateward.shell.outcome import Outcome, Playback
 from stateward.shell.paths import Paths
 from stateward.shell.recording import STDOUT, Recording
@@ -92,7 +92,6 @@ class CommandStep:
     def perform(self) -> None:
         recorded = self._run.replay.recorded
         turn = self._turn = self._script.next_turn(self._kind, self._command.effect, recorded)
-        turn.inputs = unseen_inputs(turn.shell)
         with self._script.taking(turn):
             self._script.require_same_inputs(turn, self._run.advice)
             self._hold_commit()

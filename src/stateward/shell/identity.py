@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from stateward._util.redact import split, variables
 from stateward.shell import git
 from stateward.values import fingerprint
@@ -33,24 +35,45 @@ def identity(arguments: Sequence[str], paths: Sequence[str]) -> str:
     return fingerprint([[_without_secrets(word) for word in arguments], paths, folder, values])
 
 
-def unseen_inputs(shell: str) -> dict[str, list[str]]:
-    """Digests of what `identity` leaves out. Standard input is compared only within a `shell`.
+class Inputs(Struct):
+    """Digests of what `identity` leaves out."""
 
-    Two inputs are the same if they share a digest: standard input has one for its source, and
-    one for its content. Variables are filed under their names' digest, since a script may well
-    export more as it goes.
-    """
+    variables: dict[str, str] = {}
+    """A secret's is empty."""
+    source: str = ""
+    """Which pipe or file standard input is."""
+    content: str = ""
+    """What it holds, if that can be seen without using it up."""
+
+    def change_from(self, earlier: "Inputs", *, closely: bool, effect: bool) -> str:
+        """In words, or empty. Only `closely` does a mere sign of a change count."""
+        ours, theirs = self.variables, earlier.variables
+        names = {name for name, it in ours.items() if it and theirs.get(name) not in (None, "", it)}
+        if closely:  # A script may well export more as it goes, and ask for a step's output again.
+            odd = theirs.keys() ^ ours.keys() if effect else theirs.keys() - ours.keys()
+            names.update(name for name in odd if ours.get(name) or theirs.get(name))
+        if names:
+            return f"another value of {min(names)}"
+        if not (self.source and earlier.source) or self.source == earlier.source:
+            return ""
+        is_other = self.content != earlier.content if self.content and earlier.content else closely
+        return "other standard input" * is_other
+
+
+def unseen_inputs() -> Inputs:
     not_its_own = rf"{_CIRCUMSTANCES}|(GITHUB|RUNNER)_\w+|MAKE(LEVEL|FLAGS)|MFLAGS"
-    names = [name for name in os.environ if not re.fullmatch(not_its_own, name)]
-    names = sorted(set(names).difference(variables()))
-    found = {fingerprint(names): [fingerprint([_without_secrets(os.environ[n]) for n in names])]}
+    found, secrets = Inputs(), set(variables())
+    for name, value in os.environ.items():
+        if not re.fullmatch(not_its_own, name):
+            digest = "" if name in secrets else _digest(os.fsencode(value))
+            found.variables[name.encode(errors="replace").decode()] = digest
     with suppress(OSError):
         if stat.S_ISFIFO((given := os.fstat(0)).st_mode):
-            found[f"pipe {shell}"] = [str(given.st_ino), *_digest(_peek())]
+            found.source, found.content = str(given.st_ino), _digest(_peek())
         elif stat.S_ISREG(given.st_mode):
-            found[f"file {shell}"] = [f"{given.st_ino} {given.st_mtime_ns}"]
+            found.source = f"{given.st_ino} {given.st_mtime_ns}"
             if given.st_size <= _MOST_COMPARED and sys.platform != "win32":
-                found[f"file {shell}"] += _digest(os.pread(0, _MOST_COMPARED, 0))
+                found.content = _digest(os.pread(0, _MOST_COMPARED, 0))
     return found
 
 
@@ -70,8 +93,8 @@ def _peek() -> bytes | None:
         return copy.read() if 0 <= size < _MOST_COMPARED else None
 
 
-def _digest(content: bytes | None) -> list[str]:
-    return [] if content is None else [fingerprint(_without_secrets(os.fsdecode(content)))]
+def _digest(content: bytes | None) -> str:
+    return "" if content is None else fingerprint(_without_secrets(os.fsdecode(content)))[:8]
 
 
 def named_variables(arguments: Sequence[str]) -> list[str]:

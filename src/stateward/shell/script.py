@@ -12,12 +12,11 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from stateward._util.decoding import UNDECODABLE
@@ -31,6 +30,7 @@ from stateward.runs.recorded import Recorded
 from stateward.runs.standing import WAITS
 from stateward.shell import between, outages
 from stateward.shell.caller import Caller, Origin
+from stateward.shell.identity import Inputs, unseen_inputs
 from stateward.shell.local import Notes
 from stateward.values import dumps, loads
 
@@ -57,16 +57,21 @@ class Turn(Struct):
     reason: str = ""
     position: int = 0
     """Why it paused, and how long the run's stream was by then."""
-    inputs: dict[str, list[str]] = {}
+    is_afresh: bool = False
+    """Whether a person had just asked for another attempt."""
+    inputs: Raw = Raw(b"{}")
+    """`Inputs`, which only a repeated call decodes."""
 
 
 class Script:
     def __init__(self, attempt: Attempt, notes: Notes) -> None:
         self._attempt, self._notes = attempt, notes
         self.caller = Caller()
+        self._is_afresh = bool(attempt.fold.retry)  # Opening the run uses that request up.
 
     @contextmanager
     def taking(self, turn: Turn) -> Iterator[None]:
+        turn.is_afresh = self._is_afresh
         self._note(turn, "begun")
         between.mention_to(self._attempt)
         try:
@@ -164,27 +169,31 @@ class Script:
     def require_same_inputs(self, turn: Turn, advice: Advice) -> None:
         """A loop that hands each item to one step would replay the first item for all the others.
 
-        The loop may be in a script that calls this one. After a failure, or a script that stopped
-        short, it is more likely a retry.
+        The loop may be in a program that calls this script. If that calls it again after a failure,
+        or after it stopped short, it is more likely a retry.
         """
-        turns = _read(self._file(self.caller.outermost))
+        turn.inputs = Raw(msgspec.json.encode(ours := unseen_inputs()))
+        turns = [*_read(self._file(self.caller.outermost)), turn]
         last = {(t.kind, t.shell): t.stage for t in turns}
-
-        def went_on(other: Turn) -> bool:
-            is_aside = other.shell != turn.shell and other.kind != turn.kind
+        call, is_retry = (turn.kind, turn.occurrence, "done"), False
+        for other in reversed(turns):
+            is_own = bool(turn.shell) and other.shell == turn.shell
+            if (other.kind, other.occurrence, other.stage) == call and (is_own or not is_retry):
+                closely = other.shell == turn.shell and not is_retry
+                theirs = msgspec.json.decode(other.inputs, type=Inputs)
+                if change := ours.change_from(theirs, closely=closely, effect=turn.effect):
+                    raise advice.pause(
+                        "changed",
+                        f"its script has come to the step {turn.kind[0]!r} again with {change}, "
+                        "which a replay would ignore.",
+                        f'In a loop, give each time its own name, as in "{turn.kind[0]} $item". '
+                        f"If this was only a retry:\n  {advice.command('resolve', '--retry')}",
+                    )
+            if other.is_afresh and other.stage == "begun":
+                return
+            is_aside = not is_own and other.kind != turn.kind
             has_stopped = is_aside and last[other.kind, other.shell] != "done"
-            return other.stage != "failed" and not has_stopped
-
-        since = takewhile(went_on, reversed(turns))
-        call = turn.kind, turn.occurrence, "done"
-        for other in (t for t in since if (t.kind, t.occurrence, t.stage) == call):
-            if any({*it}.isdisjoint(other.inputs.get(n, it)) for n, it in turn.inputs.items()):
-                raise advice.pause(
-                    "changed",
-                    f"its script has come to the step {turn.kind[0]!r} again with other variables "
-                    "or standard input, which a replay would ignore.",
-                    f'Give each time its own name, as in "{turn.kind[0]} $item".',
-                )
+            is_retry = is_retry or has_stopped or other.stage == "failed"
 
     def next_wait(self, kind: Kind) -> Turn:
         """Each wait of a script is a new one, since a loop that waits means to do so each time."""
