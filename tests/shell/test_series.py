@@ -2,10 +2,13 @@
 
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.cli import STATEWARD, cli, cli_json
 from support.steps import follow, go_to_another_machine, lines, script
+
+from stateward.shell.finishing import may_leave_open
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -39,6 +42,44 @@ def test_a_script_that_never_finishes_is_stopped_at_its_second_start():
     follow(script(FETCH, status=75), "--finish")
     script(FETCH)
     assert len(lines("../fetched")) == 2
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "[ -e news ] || exit 0\nstep publish --finish -- true",
+        "if [ -e news ]; then\n  step publish --finish -- true\nfi",
+    ],
+)
+def test_so_is_one_that_ends_early_on_a_day_with_no_news(rest):
+    Path("news").touch()
+    script(f"set -e\n{FETCH}\n{rest}")
+    Path("news").unlink()
+    script(f"set -e\n{FETCH}\n{rest}")
+    follow(script(f"set -e\n{FETCH}\n{rest}", status=75), "--finish")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_sign"),
+    [
+        ("step a -- x\n[ -s news ] && exit\nstep --finish", True),
+        ("step a -- x\n[ ! -s news ] || step b --finish -- x", True),
+        ("step a -- x\ncase $1 in\n  all) step --finish;;\nesac", True),
+        ("step a -- x\nif y; then\n  step b -- x\n  exit 0\nfi\nstep --finish", True),
+        ("y || exit 0\nstep a -- x\nstep --finish", False),
+        ("step a -- x\nstep b -- x\ny || exit 0\nstep --finish", False),
+        ("step a -- x || exit\ny || exit 1  # not exit 0\nsh -c 'exit 0'\nstep --finish", False),
+        ("step a -- x\ny || { step --finish; exit 0; }\nstep --finish\nif y; then z; fi", False),
+        ("step a -- x\nif y; then step b --finish -- x; else step --finish; fi", False),
+        ("trap 'step --finish' EXIT\nstep a -- x\nexit 0", False),
+        ("- run: exit 0\n  if: y\n- run: step --finish\n  if: success()\n- if: y", False),
+        ("- run: step a -- x\n- if: steps.a.outputs.news\n  run: step --finish", True),
+        ("- run: |\n    [ -s news ] || exit 0\n    step --finish", True),
+    ],
+)
+def test_what_counts_as_a_way_past_the_finish(text, is_sign):
+    (file := Path("job.yml" if text.startswith("-") else "job.sh")).write_text(text)
+    assert may_leave_open(SimpleNamespace(scripts=lambda: (["sh"], [file])), "a") == is_sign
 
 
 def test_that_script_resumes_if_a_step_was_cut_off(monkeypatch):

@@ -111,7 +111,9 @@ class CommandStep:
         if not step:
             self._script.sign(command.name)
         elif step in fold.results:
-            self._series.replaying(step, run.advice)
+            warning = self._series.replaying(step, run.advice)
+            if warning and self._script.caller.origin and not self._script.is_under_way(None):
+                self._say(warning)
         try:
             if command.effect:
                 probe = self._probe if command.probe else None

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from stateward._util.clock import iso, seconds
+from stateward._util.clock import seconds
 from stateward.cli.options import chosen, run_options, with_engine
 from stateward.cli.output import say, say_finished, say_starting
 from stateward.engine import Engine
@@ -87,27 +87,9 @@ def command(
         with handle:
             if not handle.resumed:
                 say_starting(handle.id)
-            notice = _left_open(engine, handle.attempt) if series and handle.resumed else ""
             work.perform()
-            if notice:
-                say(notice)
     if finish:
         say_finished(engine, handle.id)
-
-
-def _left_open(engine: Engine, attempt: Attempt) -> str:
-    """A script that ended without `--finish` leaves what one that was killed between steps does."""
-    found, fold = attempt.found, attempt.fold
-    if not (found and found.state.status == "running" and fold.results):
-        return ""
-    script = Script(attempt, Notes(engine.log.namespace, attempt.name))
-    if script.caller.origin and not (script.caller.is_typing or script.is_under_way(None)):
-        end = f"stateward step --finish --run={shlex.quote(attempt.name)}{engine.options}"
-        return (
-            f"Continuing the run {attempt.name!r} of {iso(found.state.started)}. If its script was "
-            f"not cut off, these results are old. It must end with:\n  {end}"
-        )
-    return ""
 
 
 def _checked(names: tuple[str, ...], every: str | None, **options: Any) -> Command:

@@ -1,0 +1,89 @@
+"""Reads a script for signs that it can succeed without finishing its run."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from stateward.github import runtime
+from stateward.shell.caller import Caller
+
+_FINISHES = re.compile(r"--finish|stateward\S* (?:wrap\b(?!.*--step)|run\b)")
+_MOST_FILES, _LONGEST_SCRIPT = 50, 1_000_000
+# What `uses: ./folder`, `make` and `npm run` read without naming it.
+_IMPLIED = "action.yml", "action.yaml", "Makefile", "justfile", "package.json"
+_YAML = ".yml", ".yaml"
+_CALLS_OTHERS = "", ".sh", ".bash", ".zsh", *_YAML
+
+_NOT_CODE = re.compile(r"""\\\n|'[^'\n]*'|"[^"\n]*"|(?<!\S)#.*""")
+# After `||`, a bare `exit` passes a failure on.
+_LEAVES = re.compile(r"\b(exit|return) +0\b|(?<!\|\| )\b(exit|return) *(;|$)", re.M)
+_FINISHES_AND_LEAVES = re.compile(r"--finish[^\n;&]*[;&\s]+(exit|return)\b")
+_SURE_STEP = re.compile(r"^(\w+=\$\()?(stateward )?step ", re.M)
+_BLOCKS = re.compile(r"(?:^|[;&|({]|\bthen |\belse |\bdo )[ \t]*(if|case|fi|esac)(?![^\s;])", re.M)
+_CONDITION = re.compile(r"^[ -]*if:(?![ ${]*(success|always)\(\)[ }]*$)", re.M)
+
+
+def may_leave_open(caller: Caller, after: str = "") -> bool:
+    """`after` is the last step that was done. A script that cannot be read gives no sign."""
+    with suppress(OSError):
+        lines, files = caller.scripts()
+        if lines and runtime.in_actions():
+            files.append(runtime.workspace() / ".github/workflows" / runtime.workflow_file())
+        for text, is_yaml in _texts(lines, files):
+            if finishes := list(_FINISHES.finditer(text)):
+                text = _step_around(text, finishes[-1].start()) if is_yaml else text
+                return bool(is_yaml and _CONDITION.search(text)) or _may_skip(text, after)
+        return bool(lines) and len(files) <= _MOST_FILES
+    return False
+
+
+def _may_skip(text: str, after: str) -> bool:
+    """Whether an `exit` or a condition can keep the script from its last finish."""
+    text = _NOT_CODE.sub(lambda found: "_" * (found[0][0] in "'\""), text)
+    if not (finishes := list(_FINISHES.finditer(text))):
+        return False
+    before, rest = text[: finishes[-1].start()], text[finishes[-1].start() :]
+    if done := after and re.search(rf"\bstep +{re.escape(after)} .*?-- ", before):
+        before = before[done.end() :]
+        if sure := _SURE_STEP.search(before):
+            return _leaves(before[: sure.start()])
+    if _leaves(before) or "||" in re.split("[\n;]", before)[-1]:
+        return True
+    depth = 0
+    for word in _BLOCKS.findall(rest):
+        if (depth := depth + (1 if word in ("if", "case") else -1)) < 0:
+            return not re.search(r"--finish.*\belse\b", before, re.S)
+    return False
+
+
+def _leaves(text: str) -> bool:
+    return bool(_LEAVES.search(_FINISHES_AND_LEAVES.sub("", text)))
+
+
+def _step_around(workflow: str, at: int) -> str:
+    """An `exit` or an `if:` concerns only its own step of the job."""
+    starts = [found.start() for found in re.finditer(r"^ *- [\w-]+:", workflow, re.M)]
+    begin = max((start for start in starts if start <= at), default=0)
+    return workflow[begin : next((start for start in starts if start > at), None)]
+
+
+def _texts(lines: list[str], files: list[Path]) -> Iterator[tuple[str, bool]]:
+    """Adds to `files` those that they name, which may be sourced or called."""
+    yield from ((line, False) for line in lines)
+    for file in files:
+        with file.open(errors="replace") as opened:
+            text = opened.read(_LONGEST_SCRIPT)
+        yield text, file.suffix in _YAML
+        if len(files) <= _MOST_FILES and file.suffix in _CALLS_OTHERS and "\0" not in text:
+            files += sorted(set(_named(text, file.parent)).difference(files))
+
+
+def _named(text: str, folder: Path) -> Iterator[Path]:
+    """A path may begin with a variable, as in `"$here/lib.sh"`, so its ends are tried too."""
+    for word in {".", *re.findall(r"[\w./-]+", text)}:
+        ends = {word, *(word[slash.end() :] for slash in re.finditer("/", word))}
+        for path in (it / end for it in {folder, Path(), runtime.workspace()} for end in ends):
+            paths = [path / name for name in _IMPLIED] if os.path.isdir(path) else [path]
+            yield from (it.resolve() for it in paths if os.path.isfile(it) and it.stat().st_size)
