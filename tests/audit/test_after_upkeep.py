@@ -69,3 +69,16 @@ def test_a_facts_story_names_the_run_whose_read_was_redone_and_then_dropped():
 
     story = cli_json("audit", "--key", "price")["story"]
     assert (story["readers"], story["unread_runs"]) == ([], ["order"])
+
+
+@pytest.mark.parametrize("wait", [("sleep", "2h"), ("wait_for", "ci")])
+def test_a_run_whose_wait_was_erased_needs_a_person(wait):
+    with memory() as facts:
+        facts.put("address", "1 Mill Lane", source="crm")
+    with attempt() as run:
+        run.step("read", lambda: run.memory.get_state("address").value)
+        getattr(run, wait[0])(wait[1])
+    assert report()["run"]["needs"] == []
+    cli("state", "erase", "address")
+
+    assert report()["run"]["needs"] == ["paused"]

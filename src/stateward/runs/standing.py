@@ -167,7 +167,10 @@ class _Reading:
         elif ends := [r.payload.expires_at for r in self._open if r.payload.wait != "approval"]:
             found.due_at = min(filter(None, ends), default=0) * (state.reason in WAITS)
         self._word(cause)
-        if cause or state.status == "running" or state.reason in ROUTINE:
+        # An erasure may have taken the wait at whose end the run would have gone on.
+        is_erased = state.erasures and state.worker
+        is_stranded = is_erased and state.reason == "waiting" and not self._waits
+        if cause or state.status == "running" or (state.reason in ROUTINE and not is_stranded):
             return
         if state.series.startswith(TRANSACTIONS) and state.reason != "approval":
             found.needs.append(self._of_run("transaction"))
