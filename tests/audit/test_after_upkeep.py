@@ -7,6 +7,7 @@ from support.audited import attempt, memory, model_call, report
 from support.cli import cli, cli_json
 from support.clock import FakeClock
 from support.page import visiting, write_config
+from support.upkeep import place  # noqa: F401
 
 import stateward
 
@@ -82,3 +83,13 @@ def test_a_run_whose_wait_was_erased_needs_a_person(wait):
     cli("state", "erase", "address")
 
     assert report()["run"]["needs"] == ["paused"]
+
+
+def test_gc_does_not_void_an_answer_to_a_failed_run(place):  # noqa: F811
+    place.work("order", lambda run: run.step("divide", divmod, 1, 0))
+    place.upkeep()
+    [listed] = place.ids()
+    cli(*GC)
+
+    assert "is recorded" in place.answer(f"/retry {listed}")
+    assert len(place.sent()) == 1

@@ -262,10 +262,11 @@ class _Reading:
                 yield need
 
     def _of_run(self, kind: NeedKind, cause: str = "") -> Need:
-        row, state = self._found.row, self._state
+        row, restarts = self._found.row, [record.salt for record in self._fold.restarts]
+        about = f"{row.name} {row.state.epoch} {row.updated} {restarts}"
         return Need(
             kind=kind,
-            id=sha256(f"{row.name} {state.epoch} {self._found.active}".encode()).hexdigest()[:8],
+            id=sha256(about.encode()).hexdigest()[:8],
             cause=cause or self._found.message,
             since=self._found.active,
             commands=self._ways_out() if ACTIONS[kind] else [],
