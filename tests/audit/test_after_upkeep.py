@@ -93,3 +93,11 @@ def test_gc_does_not_void_an_answer_to_a_failed_run(place):  # noqa: F811
 
     assert "is recorded" in place.answer(f"/retry {listed}")
     assert len(place.sent()) == 1
+
+
+def test_gc_is_no_activity_of_a_failed_run():
+    with attempt(clock=FakeClock(1e9)) as run:
+        run.step("parse", int, "x")
+    cli(*GC)
+
+    assert [run["updated_at"] for run in cli_json("runs")] == ["2001-09-09T01:46:40Z"]

@@ -74,7 +74,7 @@ class RunFold(Fold):
         """A person's request for another attempt, until one begins."""
         self.origin: Record[kinds.Origin] | None = None
         self.active = 0.0
-        """When the run's stream was last written to."""
+        """When the run's stream was last written to, other than to compact it."""
         self.heard = 0.0
         """The same, without what is sent or asked from outside, which is no sign of life."""
         self.progress: dict[str, Record[kinds.Event]] = {}
@@ -159,9 +159,10 @@ class RunFold(Fold):
         self.order[record.salt] = len(self.order)
         self.records.append(record)
         step, payload, self.exposure = record.step, record.payload, None
-        self.active = record.header.time or self.active
-        if not isinstance(payload, _FROM_OUTSIDE):
-            self.heard = record.header.time or self.heard
+        if (time := record.header.time) and type(payload) is not kinds.Snapshot:
+            self.active = time
+            if not isinstance(payload, _FROM_OUTSIDE):
+                self.heard = time
         self._note_progress(payload)
         match payload:
             case kinds.Result():
