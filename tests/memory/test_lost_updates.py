@@ -200,6 +200,63 @@ def test_apply_refuses_the_second_of_two_jobs_that_read_the_same():
     assert cli_json("state", "load", "seen")["value"] == ["a"]
 
 
+@pytest.mark.parametrize("before", [[], ["first"]], ids=["missing", "present"])
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("rival_at", ["never", "between", "after"])
+def test_apply_guards_a_write_by_what_an_earlier_step_read(rival, rival_at, read, before):
+    def save(value):
+        job.memory.put("seen", value, source="s")
+
+    if before:
+        cli("state", "save", "seen", "--source", "s", input=json.dumps(before))
+    with stateward.open(proposals="p") as job, job.run("r") as run:
+        seen = run.step("load", lambda: READS[read](job.memory))
+        rival(rival_at == "between")
+        job.memory.get_state("other")
+        run.step("save", save, [*seen, "mine"])
+        save([*seen, "mine", "again"])
+    rival(2 * (rival_at == "after"))
+    cli("apply", "p", status=0 if rival_at == "never" else 4)
+    added = ["mine", "again"] if rival_at == "never" else ["rival"]
+    assert cli_json("state", "load", "seen")["value"] == [*before, *added]
+
+
+@pytest.mark.parametrize("first", ["nothing", "save", "delete"])
+@pytest.mark.parametrize("rivals", [0, 1])
+def test_a_replayed_read_guards_a_later_job_but_not_against_its_own_run(rival, rivals, first):
+    def job(file):
+        with suppress(stateward.RunPausedError), stateward.open(proposals=file) as state:  # noqa: SIM117
+            with state.run("r") as run:
+                seen = run.step("load", lambda: get(state.memory))
+                if first == "save":
+                    state.memory.put("seen", [*seen, "early"], source="s")
+                elif first == "delete":
+                    state.memory.delete("seen")
+                if file == "a":
+                    raise stateward.RunPausedError("Enough for today.", reason="interrupted")
+                state.memory.put("seen", [*seen, "mine"], source="s")
+
+    cli("state", "save", "seen", "--source", "s", input='["first"]')
+    job("a")
+    cli("apply", "a")
+    rival(rivals)
+    job("b")
+    cli("apply", "b", status=4 * rivals)
+    assert cli_json("state", "load", "seen")["value"][-1] == ["mine", "rival"][rivals]
+
+
+def test_apply_guards_a_shell_steps_save_by_what_an_earlier_one_loaded(rival, monkeypatch):
+    cli("state", "save", "seen", "--source", "s", input="[]")
+    with monkeypatch.context() as job:
+        job.setenv("STATEWARD_PROPOSALS", str(Path("p").resolve()))
+        cli("step", "load", "--run", "r", "--", *STATEWARD, "state", "load", "seen")
+        Path("new.json").write_text('["mine"]')
+        save = ["state", "save", "seen", "--source", "s", "new.json"]
+        cli("step", "save", "--run", "r", "--", *STATEWARD, *save)
+    rival()
+    assert "'seen' was expected to be at generation 1" in cli("apply", "p", status=4).output
+
+
 def test_apply_takes_a_write_that_builds_on_the_jobs_own():
     propose("a")
     propose("b", reset=True)

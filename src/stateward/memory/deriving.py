@@ -21,6 +21,7 @@ from stateward.memory.changes import Changes, Drift
 from stateward.memory.gate import Gate
 from stateward.memory.lineage import parents_of, with_parents
 from stateward.memory.own_work import OwnWork
+from stateward.memory.seen import Found
 from stateward.memory.types import AgentContext, Dependence
 from stateward.memory.writes import Batch, Link, Write
 
@@ -32,6 +33,7 @@ class Trail:
 
     def __init__(self, gate: Gate, name: str, seen: dict[Pin, Any]) -> None:
         self.seen = seen
+        self.found = Found()
         self._gate, self._name = gate, name
         self.owner = sha256(name.encode(errors="replace")).hexdigest()[:16] if name else ""
         self._last: Link | None = None
@@ -92,13 +94,32 @@ class Trail:
 
     def had_before(self, pin: Pin) -> Pin | None:
         """The newest version of the key that was seen, unless this one was."""
+        had = self._newest(pin)
+        return None if had == pin else had
+
+    def known(self, key: str) -> int | None:
+        """The key's generation as far as its owner knows, if that has ever read the key."""
+        index = self._gate.index
+        with self._gate.main.lock:
+            last = index.last_change(key)
+        had = self.found.generations.get(key)
+        if had is None and last and (pin := self._newest((key, last.generation))):
+            had = pin[1]
+        if had is None and key.startswith(tuple(self.found.listed)):
+            had = 0
+        if had is None or not last:
+            return had
+        if last.fact:
+            return last.generation if self.wrote(last.fact, last.run) else had
+        return 0 if last.fate == "deleted" and self._name and last.run == self._name else had
+
+    def _newest(self, pin: Pin) -> Pin | None:
         key, generation = pin
         if generation <= len(self.seen):
             pins: Iterable[Pin] = ((key, each) for each in range(generation, 0, -1))
         else:
             pins = sorted((p for p in list(self.seen) if p[0] == key and p <= pin), reverse=True)
-        had = next((each for each in pins if each in self.seen), None)
-        return None if had == pin else had
+        return next((each for each in pins if each in self.seen), None)
 
     def _cover_ancestors(self, waiting: list[Pin]) -> None:
         """Seeing a fact implies all that it rests on. Without this, a series of runs that each
@@ -138,7 +159,10 @@ def derive(
         with gate.main.lock:
             staged = {**staged, **{k: v for k, v in together.items() if bears(k)}}
     deriving = _Deriving(gate, staged, read, trail, own, around)
-    return [deriving.write(w, w.change) if isinstance(w.change, Fact) else w for w in writes]
+    derived = [deriving.write(w, w.change) if isinstance(w.change, Fact) else w for w in writes]
+    if trail and gate.log.read_only:
+        return [write._replace(known=trail.known(write.change.key)) for write in derived]
+    return derived
 
 
 class _Deriving:

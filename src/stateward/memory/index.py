@@ -6,6 +6,7 @@ Its caller holds the stream's lock.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -66,6 +67,7 @@ _GLANCE = (
     "WHERE h.key = ? AND NOT deleted"
 )
 _PAGE = 500
+_GENERATION = attrgetter("generation")
 NEWEST_FIRST = "ORDER BY time DESC, rowid DESC LIMIT ? OFFSET ?"
 
 _FACT = msgspec.json.Decoder(Fact)
@@ -383,6 +385,9 @@ class Index(Base):
         columns = "key, generation, 'deleted', position, time, actor, agent, run, NULL"
         rows = self._rows(f"SELECT {columns} FROM deletions WHERE key = ?", (key,))
         return list(map(self._version, rows))
+
+    def last_change(self, key: str) -> Version | None:
+        return self.current(key) or max(self.deletions(key), key=_GENERATION, default=None)
 
     def page(self, prefix: str, after: str, source: str | None, held: bool) -> list[Version]:
         """The next few current versions, in the order of their keys."""

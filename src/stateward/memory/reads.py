@@ -149,7 +149,7 @@ class Read:
         gate.policy.rule_for(key, fact.tags).admit("read", key, fact, self._context)
         gate.freshness.catch_up(self._deadline)
         with gate.main.lock:
-            for change, _, _ in batch.writes:
+            for change, *_ in batch.writes:
                 if isinstance(change, Fact):
                     batch.require_standing(change, self._context)
             behind = [(each, gate.lineage.of_fact(each)) for each in batch.behind(key)]

@@ -180,11 +180,28 @@ class Reading:
                 self.note_write(change.key, change.generation * isinstance(change, Fact))
 
 
-class InStep(Reading):
-    """`steps` has the step, and then those round it."""
+class Found(Reading):
+    """How a read-only job's run last found each key, whether or not it was given a fact."""
 
-    def __init__(self, steps: Sequence[Seen], handle: Hashable, *, is_thread: bool) -> None:
-        self._steps, self._reader = steps, Reader(handle, threading.current_thread())
+    def __init__(self) -> None:
+        self.generations: dict[str, int] = {}
+        self.listed: set[str] = set()
+
+    def note(self, key: str, generation: int) -> None:
+        self.generations[key] = generation
+
+    def note_listing(self, prefix: str) -> None:
+        self.listed.add(prefix)
+
+
+class InStep(Reading):
+    """`steps` has the step, and then those round it. `run` hears of the reads too."""
+
+    def __init__(
+        self, steps: Sequence[Seen], run: Reading, handle: Hashable, *, is_thread: bool
+    ) -> None:
+        self._steps, self._run = steps, run
+        self._reader = Reader(handle, threading.current_thread())
         self._began, self._is_thread = _tick(), is_thread
 
     def turn(self) -> AbstractContextManager[object]:
@@ -192,9 +209,11 @@ class InStep(Reading):
 
     def note(self, key: str, generation: int) -> None:
         self._steps[0].note(self._reader, key, generation)
+        self._run.note(key, generation)
 
     def note_listing(self, prefix: str) -> None:
         self._steps[0].note_listing(self._reader, prefix, self._began)
+        self._run.note_listing(prefix)
 
     def note_write(self, key: str, generation: int) -> None:
         before = self.last(key)

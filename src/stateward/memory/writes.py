@@ -40,6 +40,9 @@ class Write(NamedTuple):
     change: Change
     context: AgentContext
     seen: Link | None = None
+    known: int | None = None
+    """In a read-only job, the key's generation as an earlier step found it. That step cannot run
+    again, so this is not required here, but by `apply`, where a person can settle a conflict."""
 
 
 class Batch:
@@ -65,7 +68,7 @@ class Batch:
             self.add(write)
 
     def add(self, write: Write) -> Change:
-        change, context, _ = write
+        change, context = write.change, write.context
         key, policy = change.key, self._gate.policy
         self._gate.require_policy()
         generation, current = self._current(key)
@@ -78,6 +81,8 @@ class Batch:
             covering.admit("write", key, current, context)
         if change.expected is not None and change.expected != generation:
             raise _conflict(key, change.expected, generation)
+        if change.expected is None and write.known is not None and not self._is_proposed(key):
+            change = replace(change, expected=write.known)
         outcome: Change
         if isinstance(change, Fact):
             self.add_seen(write.seen)
@@ -99,6 +104,11 @@ class Batch:
             if generation and isinstance(outcome, Fact) and self._index.links.has_dependents(key):
                 self.overwrites[key] = outcome.value
         return outcome
+
+    def _is_proposed(self, key: str) -> bool:
+        """The job's first write to a key stands guard for its later ones."""
+        last = self._index.last_change(key)
+        return key in self.latest or bool(last and not last.position)
 
     def add_seen(self, link: Link | None) -> None:
         new = []

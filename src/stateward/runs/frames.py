@@ -165,10 +165,11 @@ class Frame:
         return self._seen
 
     def reading(self, apart: Gate | None = None) -> Reading:
+        whole = self.reliance.trail.found if self.gate.log.read_only else Reading()
         if not self.step:
-            return Reading()
+            return whole
         steps = [frame.seen for frame in self._guarding()]
-        return InStep(steps, apart and weakref.ref(apart), is_thread=apart is self.gate)
+        return InStep(steps, whole, apart and weakref.ref(apart), is_thread=apart is self.gate)
 
     def released(self, pin: Pin, files: Sequence[str]) -> None:
         self.reliance.overheard.discard(pin)
@@ -333,9 +334,9 @@ class Frame:
     def note_committed(self, wrote: Sequence[Pin]) -> None:
         """The steps round this one must not take its writes for another writer's."""
         writes = self.batch.writes if self.batch else []
-        before = {change.key: change.expected for change, _, _ in reversed(writes)}
+        before = {change.key: change.expected for change, *_ in reversed(writes)}
         made = zip(writes, wrote, strict=False)
-        for key, generation in {k: g * isinstance(c, Fact) for (c, _, _), (k, g) in made}.items():
+        for key, generation in {k: g * isinstance(c, Fact) for (c, *_), (k, g) in made}.items():
             for reader in self._readers(key):
                 reader.seen.note_inner_write(key, before[key], generation)
 
