@@ -2,10 +2,12 @@ import json
 import os
 import sqlite3
 import subprocess
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 from support.cli import cli, cli_json
+from support.faulty import Faulty
 from support.inside import engine_of
 from support.settings import KEY, OTHER_KEY, configure, on_disk
 
@@ -13,6 +15,8 @@ import stateward
 from stateward import EncryptionKeyError
 from stateward.log import commit
 from stateward.log.entries import Table
+from stateward.upkeep.seal import seal
+from stateward.upkeep.streams import rewrite
 
 SECRETS = (b"secret-key", b"secret-value", b"secret-step", b"secret-file")
 
@@ -207,3 +211,83 @@ def test_a_handle_that_has_the_new_key_writes_with_it_once_the_store_is_rotated(
         (blob,) = set(log.backend.list("blobs/")) - blobs
         pages = [log.backend.load(name, 0, 100) for name in (blob, "main")]
     assert old.isdisjoint(commit.envelope(page.commits[-1])[0].key for page in pages)
+
+
+@pytest.mark.parametrize("write", ["fact", "attachment", "stream"])
+def test_what_a_plain_writer_stores_during_the_seal_is_sealed_too(use, write):
+    def race(method, stream, landed):
+        is_sealing = method == "save" and not landed and not stream.startswith("blobs/")
+        if is_sealing and (stream, at := store.real.load(stream, 0, 0).floor) not in raced:
+            raced.add((stream, at))
+            with suppress(EncryptionKeyError):
+                stored.append(writes[write](f"k{len(stored)}"))
+
+    def begin_stream(name):
+        """Its writer found no key before the seal began."""
+        log.require_key = lambda: None
+        if len(stored) == 1:
+            Table(log, "langgraph", name, "entry").put("k", "secret-value")
+
+    stored, raced, store = [], set(), Faulty("state.db")
+    with (
+        suppress(EncryptionKeyError),
+        stateward.open("sqlite:///state.db") as plain,
+        plain.run("r") as run,
+    ):
+        log = engine_of(plain).log
+        run.step("first", int, critical=True)
+        writes = {
+            "fact": lambda key: plain.memory.put(key, "secret-value", source="s").key,
+            "attachment": lambda key: run.step(key, run.attach, b"secret-file", critical=True),
+            "stream": begin_stream,
+        }
+        use(KEY)
+        store.fault = race
+        with stateward.open(store) as state:
+            seal(engine_of(state))
+    store.close()
+    assert stored
+    assert b"secret-" not in on_disk(*Path().glob("state.db*"))
+    cli("verify", "--store", "sqlite:///state.db")
+    with stateward.open("sqlite:///state.db") as state:
+        assert len(state.memory.list_states()) == len(stored) * (write == "fact")
+
+
+def test_a_plain_compaction_that_a_seal_overtakes_leaves_no_blob(use):
+    def race(method, stream, landed):
+        if method == "save" and stream.startswith("blobs/"):
+            store.heal()
+            use(KEY)
+            cli("key", "seal", "--store", "sqlite:///state.db")
+
+    with closing(store := Faulty("state.db")), stateward.open(store) as state:
+        state.memory.put("k", 1, source="s")
+        store.fault = race
+        with pytest.raises(EncryptionKeyError):
+            rewrite(engine_of(state).log, "main")
+    cli("verify", "--store", "sqlite:///state.db")
+
+
+def test_a_handle_from_before_the_seal_does_not_begin_main(use):
+    with stateward.open() as server:
+        Table(engine_of(server).log, "langgraph", "thread", "entry").put("k", 1)
+        use(KEY)
+        cli("key", "seal")
+        with pytest.raises(EncryptionKeyError, match="is encrypted"):
+            server.memory.put("k", "secret-value", source="s")
+    assert not leaked()
+
+
+def test_a_run_that_was_begun_only_in_main_stores_no_plain_step_after_the_seal(use):
+    def race(method, stream, landed):
+        if (method, stream, landed) == ("save", "main", True):
+            store.heal()
+            use(KEY)
+            cli("key", "seal", "--store", "sqlite:///state.db")
+
+    with closing(store := Faulty("state.db")), stateward.open(store) as state:
+        store.fault = race
+        with pytest.raises(EncryptionKeyError), state.run("r") as run:
+            run.step("secret-step", int, critical=True)
+    assert b"secret-" not in on_disk(*Path().glob("state.db*"))
+    cli("verify", "--store", "sqlite:///state.db")

@@ -12,12 +12,15 @@ import psutil
 import pytest
 from support.cli import cli, cli_json
 from support.git import GitServer, bare, commit, git
+from support.inside import engine_of
 from support.outages import settle
 from support.settings import KEY
 from support.tools import has_ended, kill_alone, wait_until
 
 import stateward
 from stateward import stores
+from stateward.log.entries import Table
+from stateward.stores.git.mirror import Mirror
 
 VALUE = b"made-up.person@example.com"
 
@@ -250,3 +253,25 @@ def test_a_run_from_before_the_seal_pushes_no_plain_attachment(remote, monkeypat
         cli("key", "seal")
         run.attach(VALUE)
     assert VALUE not in cloned(remote)
+
+
+@pytest.mark.parametrize("write", ["attachment", "stream"])
+def test_a_push_that_a_whole_seal_overtakes_does_not_land(remote, monkeypatch, write):
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(Mirror, "push", push)
+        monkeypatch.setenv("STATE_ENCRYPTION_KEY", KEY)
+        cli("key", "seal")
+        return push(*arguments, **options)
+
+    push = Mirror.push
+    with (
+        pytest.raises(stateward.EncryptionKeyError, match="is encrypted"),
+        stateward.open() as state,
+        state.run("open") as run,
+    ):
+        monkeypatch.setattr(Mirror, "push", overtaken)
+        if write == "attachment":
+            run.attach(VALUE)
+        Table(engine_of(state).log, "langgraph", "thread", "entry").put("k", VALUE.decode())
+    assert VALUE not in cloned(remote)
+    cli("verify")

@@ -41,6 +41,8 @@ class Backend:
         self.patience = PATIENCE
         self.admit: Callable[[], None] | None = None
         """Comes before the first write, and may refuse it."""
+        self.beginning: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Surrounds the first write to a stream, a blob or a shard."""
         self._prefix = stream_name("ns", namespace) + "/" if namespace else ""
         self._largest = min(_MAX_OBJECT_BYTES, self.guarantees.max_commit_bytes)
 
@@ -82,7 +84,8 @@ class Backend:
             self.store.save(self._prefix + stream, expected, data, note)
 
         try:
-            self._retry(attempt, deadline)
+            with nullcontext() if expected else self.beginning():
+                self._retry(attempt, deadline)
         except StateConflictError:
             if tries == 1 or not self._landed(stream, expected, data, deadline):
                 raise
@@ -96,6 +99,9 @@ class Backend:
                 "read back. It may have landed: read before writing it again."
             )
         return list(page.commits[:1]) == [data]
+
+    def provided(self, stream: str, head: int) -> AbstractContextManager[None]:
+        return cast(Versioned, self.store).provided(self._prefix + stream, head)
 
     def one_reading(self) -> AbstractContextManager[None]:
         """As in `Versioned`. Any other store is asked each time."""

@@ -91,8 +91,6 @@ class Codec:
         )
 
     def put_blob(self, owner: str, data: bytes, label: str = "", *, packed: bool = True) -> Blob:
-        if not self.masters and self.backend.guarantees.versioned:
-            self._reload_keys()  # Raises if the store was sealed since. Its history keeps a blob.
         name = f"blobs/{owner}/{label}{os.urandom(12).hex()}"
         body = os.urandom(_SALT_BYTES) + data
         header = self._header(name, 1, "", [body])

@@ -10,7 +10,7 @@ from contextlib import closing
 from itertools import chain, takewhile
 from typing import Any
 
-from stateward.errors import StateConflictError
+from stateward.errors import EncryptionKeyError, StateConflictError
 from stateward.log import archive
 from stateward.log.backend import CompactedError
 from stateward.log.commit import Commit
@@ -73,8 +73,8 @@ def _compact(log: Log, stream: Stream[Fold], rewrite: bool) -> int:
 
     try:
         landed = stream.append(decide)
-    except CompactedError:
-        # The compaction that came first may be an erasure's, and these would keep its value.
+    except (CompactedError, EncryptionKeyError):
+        # What came first may be an erasure or a seal, and these would keep what it removed.
         for unused in (*live.blobs, *past.blobs):
             log.backend.trim(unused.name, 1)
         raise

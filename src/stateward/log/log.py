@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from stateward._observe import telemetry
@@ -13,6 +13,7 @@ from stateward._util.clock import Clock
 from stateward.errors import (
     InvalidInputError,
     StateAccessDeniedError,
+    StateConflictError,
     StateIntegrityError,
     StatewardError,
 )
@@ -72,6 +73,8 @@ class Log:
         self._identified = False
         self._data_streams: dict[str, set[str]] = {}
         self._preparing = threading.RLock()
+        if not self.sealed and self.backend.guarantees.versioned:
+            self.backend.beginning = self._unless_sealed
 
     __reduce__ = forks.refuse_pickling
 
@@ -162,6 +165,16 @@ class Log:
         """Raises if it has no key, and the store has been sealed since it was opened."""
         if not self.sealed:
             self._load_meta()
+
+    @contextmanager
+    def _unless_sealed(self) -> Iterator[None]:
+        """A push that loses to a seal's is made again, and the history would keep it for good."""
+        try:
+            with self.backend.provided(META, self._meta.head().position):
+                yield
+        except StateConflictError:
+            self.require_key()
+            raise
 
     def identity(self) -> str:
         """The store's id, or nothing if it was never written."""

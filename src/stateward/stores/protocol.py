@@ -145,5 +145,8 @@ class Versioned(Protocol):
     def copies(self) -> Iterator[tuple[str, StateStoreClient]]:
         """The other stores that a reader of the back end is given, by name, and only to read."""
 
+    def provided(self, stream: str, head: int) -> AbstractContextManager[None]:
+        """Within it, this thread's saves also conflict unless `stream` has that head."""
+
     def one_reading(self) -> AbstractContextManager[None]:
         """Within it, this thread's reads may miss what others have written since it began."""

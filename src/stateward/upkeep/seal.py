@@ -4,19 +4,36 @@ from collections.abc import Callable
 
 from stateward.engine import Engine
 from stateward.errors import EncryptionKeyError
+from stateward.log.commit import envelope
 from stateward.log.copy import namespaces
 from stateward.log.log import Log
 from stateward.upkeep.history import drop_history
-from stateward.upkeep.streams import Progress, attempts, free_stray_shards, rewrite, take_over
+from stateward.upkeep.streams import (
+    Progress,
+    attempts,
+    begin,
+    free_stray_shards,
+    rewrite,
+    take_over,
+)
 
 
 def seal(engine: Engine, progress: Progress | None = None) -> None:
-    """Encrypts all that a plain store holds. If it is interrupted, run it again."""
+    """Encrypts all that a plain store holds. If it is interrupted, run it again.
+
+    A writer with no key goes on until it meets a sealed commit, so each stream gets one before
+    its attachments are looked for.
+    """
     log = engine.log
     log.codec.sealing = True
     try:
         log.add_key()
+        for name in (first := log.streams()):
+            _seal_stream(log, name)
         for attempt in attempts(engine, progress):
+            if (name := attempt.stream.name) not in first and _is_plain(log, name):
+                _seal_stream(log, name)
+                attempt.stream.refresh()
             if plain := [r for r in attempt.fold.attachments.values() if not r.header.key]:
                 take_over(engine, attempt)
                 for record in plain:
@@ -25,12 +42,27 @@ def seal(engine: Engine, progress: Progress | None = None) -> None:
                         attempt.writer.store(attempt.make(record.payload, record.step))
                     else:
                         attempt.writer.attach(attempt.fetch(ref), record.step, ref)
-        for name in log.streams():
-            rewrite(log, name)
+                rewrite(log, name)
+        for name in sorted({*log.streams()}.difference(first)):
+            if _is_plain(log, name):
+                _seal_stream(log, name)
         free_stray_shards(log)
     finally:
         log.codec.sealing = False
     drop_history(engine, "the state as it was before it was sealed")
+
+
+def _seal_stream(log: Log, name: str) -> None:
+    begin(log, name)
+    rewrite(log, name)
+    if _is_plain(log, name):  # A commit landed while it was being rewritten.
+        rewrite(log, name)
+
+
+def _is_plain(log: Log, name: str) -> bool:
+    """Whether it is empty or has a plain commit. None can follow a sealed one."""
+    page = log.backend.load(name, 0, 1)
+    return not page.head or any(not envelope(data)[0].key for data in page.commits)
 
 
 def with_archive(engine: Engine, change: Callable[[Engine], None]) -> None:

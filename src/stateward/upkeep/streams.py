@@ -43,11 +43,15 @@ def free_stray_shards(log: Log) -> bool:
     """
     names = sorted(log.backend.with_stray_shards())
     for name in names:
-        if not log.backend.load(name, 0, 0).head:  # A snapshot needs a commit to stand for.
-            with closing(log.stream(name, Entries())) as empty:
-                empty.append([Record[Any](Forget("begun"))].copy)
+        begin(log, name)  # A snapshot needs a commit to stand for.
         rewrite(log, name)
     return bool(names)
+
+
+def begin(log: Log, name: str) -> None:
+    if not log.backend.load(name, 0, 0).head:
+        with closing(log.stream(name, Entries())) as empty:
+            empty.append([Record[Any](Forget("begun"))].copy)
 
 
 def attempts(engine: Engine, progress: Progress | None) -> Iterator[Attempt]:

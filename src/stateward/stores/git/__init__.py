@@ -47,15 +47,16 @@ class GitStore:
         self._turns: Turns
         self._unhurried: set[int] = set()
         """The threads that read the tip as it was last seen."""
+        self._provisos: dict[int, tuple[str, int]] = {}
         self._lock = threading.Lock()
 
     def save(self, stream: str, expected: int, data: bytes, note: Note | None = None) -> None:
-        pushed = False
+        pushed, proviso = False, self._provisos.get(threading.get_ident())
 
         def append(layout: Layout) -> Commit | None:
             nonlocal pushed
             floor, head = layout.bounds(stream)
-            if head == expected:
+            if head == expected and (not proviso or layout.bounds(proviso[0])[1] == proviso[1]):
                 pushed = True
                 return layout.changed(layout.append(stream, expected + 1, data))
             # An HTTP client resends a request whose reply was lost, so a push can lose to itself.
@@ -98,6 +99,14 @@ class GitStore:
             return layout.changed(changes) if changes else None
 
         self._update(cut, f"Trim {stream} through position {through}", stream)
+
+    @contextmanager
+    def provided(self, stream: str, head: int) -> Iterator[None]:
+        self._provisos[threading.get_ident()] = stream, head
+        try:
+            yield
+        finally:
+            del self._provisos[threading.get_ident()]
 
     @contextmanager
     def one_reading(self) -> Iterator[None]:
