@@ -245,16 +245,40 @@ def test_a_replayed_read_guards_a_later_job_but_not_against_its_own_run(rival, r
     assert cli_json("state", "load", "seen")["value"][-1] == ["mine", "rival"][rivals]
 
 
-def test_apply_guards_a_shell_steps_save_by_what_an_earlier_one_loaded(rival, monkeypatch):
-    cli("state", "save", "seen", "--source", "s", input="[]")
+@pytest.mark.parametrize("before", ["not exist", "be at generation 1"])
+def test_apply_guards_a_shell_steps_save_by_what_an_earlier_one_loaded(rival, monkeypatch, before):
+    if before != "not exist":
+        cli("state", "save", "seen", "--source", "s", input="[]")
     with monkeypatch.context() as job:
         job.setenv("STATEWARD_PROPOSALS", str(Path("p").resolve()))
-        cli("step", "load", "--run", "r", "--", *STATEWARD, "state", "load", "seen")
-        Path("new.json").write_text('["mine"]')
-        save = ["state", "save", "seen", "--source", "s", "new.json"]
-        cli("step", "save", "--run", "r", "--", *STATEWARD, *save)
+        load = "stateward state load seen || echo []"
+        save = "echo [1] | stateward state save seen --source s"
+        for name, command in {"load": load, "save": save}.items():
+            cli("step", name, "--run", "r", "--", "sh", "-c", command)
+    cli("apply", "p", "--dry-run")
     rival()
-    assert "'seen' was expected to be at generation 1" in cli("apply", "p", status=4).output
+    assert f"'seen' was expected to {before}" in cli("apply", "p", status=4).output
+
+
+def test_two_runs_of_one_job_are_rivals():
+    with stateward.open(proposals="p") as job, job.run("a") as run:
+        seen = run.step("load", lambda: get(job.memory))
+        with stateward.open(proposals="p") as second, second.run("b"):
+            second.memory.put("seen", ["b"], source="s")
+        job.memory.put("seen", [*seen, "a"], source="s")
+    assert "'seen' was expected to not exist" in cli("apply", "p", status=4).output
+
+
+def test_a_job_can_bring_back_a_past_version():
+    with stateward.open() as state:
+        for value in ("good", "bad"):
+            state.memory.put("seen", [value], source="s")
+        first = state.memory.history("seen")[0].position
+    with stateward.open(proposals="p") as job, job.run("r") as run:
+        good = run.step("load", lambda: job.memory.get_state("seen", at=first).value)
+        job.memory.put("seen", good, source="s")
+    cli("apply", "p")
+    assert cli_json("state", "load", "seen")["value"] == ["good"]
 
 
 def test_apply_takes_a_write_that_builds_on_the_jobs_own():

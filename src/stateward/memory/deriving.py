@@ -19,11 +19,12 @@ from stateward.errors import StateExpiredError
 from stateward.log.records import Fact, Pin, Sighting
 from stateward.memory.changes import Changes, Drift
 from stateward.memory.gate import Gate
+from stateward.memory.index import Version
 from stateward.memory.lineage import parents_of, with_parents
 from stateward.memory.own_work import OwnWork
 from stateward.memory.seen import Found
 from stateward.memory.types import AgentContext, Dependence
-from stateward.memory.writes import Batch, Link, Write
+from stateward.memory.writes import Batch, Known, Link, Write
 
 _FEW = 16
 
@@ -97,21 +98,25 @@ class Trail:
         had = self._newest(pin)
         return None if had == pin else had
 
-    def known(self, key: str) -> int | None:
-        """The key's generation as far as its owner knows, if that has ever read the key."""
+    def known(self, key: str) -> Known | None:
+        """How the key stands as far as its owner knows, if that has ever read it."""
         index = self._gate.index
         with self._gate.main.lock:
-            last = index.last_change(key)
+            last, row = index.last_change(key), index.run(self._name)
         had = self.found.generations.get(key)
+        is_aware = bool(last and self._made_change(last))
         if had is None and last and (pin := self._newest((key, last.generation))):
             had = pin[1]
+            # If the key has not changed since the run began, it asked for a past version.
+            is_aware |= bool(row and last.time < row.state.started)
         if had is None and key.startswith(tuple(self.found.listed)):
             had = 0
-        if had is None or not last:
-            return had
-        if last.fact:
-            return last.generation if self.wrote(last.fact, last.run) else had
-        return 0 if last.fate == "deleted" and self._name and last.run == self._name else had
+        if had is not None and last and is_aware:
+            had = 0 if last.fate == "deleted" else last.generation
+        return None if had is None else Known(self._name, had)
+
+    def _made_change(self, last: Version) -> bool:
+        return self.wrote(last.fact, last.run) if last.fact else "" != last.run == self._name
 
     def _newest(self, pin: Pin) -> Pin | None:
         key, generation = pin

@@ -18,15 +18,18 @@ import math
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from hashlib import sha256
 from itertools import count
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stateward.log.records import Fact
+from stateward.log.records import Event, Fact
 from stateward.memory.writes import Change, Write
+from stateward.values import dumps
 
+MISSED = "missed"
 _tick = count(1).__next__
 
 
@@ -178,6 +181,11 @@ class Reading:
         for change in outcomes:
             if self.last(change.key) is not None:
                 self.note_write(change.key, change.generation * isinstance(change, Fact))
+
+
+def missed(key: str) -> Event:
+    """Tells `apply` that a shell step found the key missing. No later step could know that."""
+    return Event(MISSED, dumps(sha256(key.encode()).hexdigest()))
 
 
 class Found(Reading):

@@ -20,7 +20,7 @@ from stateward.memory.deriving import Trail, derive, link_to
 from stateward.memory.gate import Gate
 from stateward.memory.own_work import Edit, OwnWork, version_of
 from stateward.memory.scope import Scope, current, scope_of, started_in
-from stateward.memory.seen import Reading
+from stateward.memory.seen import Reading, missed
 from stateward.memory.writes import Batch, Link, Write
 
 
@@ -158,13 +158,16 @@ class _InShellStep(_InChild):
 class _ShellReading(Reading):
     """A process goes by its own last read, or else by that of the commands before it."""
 
-    def __init__(self, file: StepFile) -> None:
-        self._file = file
+    def __init__(self, gate: Gate) -> None:
+        self._gate, self._file = gate, StepFile(gate.step_file, gate)
 
     def note(self, key: str, generation: int) -> None:
-        self._file.add(found=(key, generation), process=os.getpid())
+        self.note_write(key, generation)
+        if not generation and self._gate.log.read_only:
+            self._gate.main.append(lambda: [Record(missed(key))])
 
-    note_write = note
+    def note_write(self, key: str, generation: int) -> None:
+        self._file.add(found=(key, generation), process=os.getpid())
 
     def note_listing(self, prefix: str) -> None:
         self._file.add(listed=prefix)
@@ -212,7 +215,7 @@ def seen_through(gate: Gate) -> Reading:
         return scope.reading()
     if scope := _around(gate):
         return scope.reading(gate)
-    return _ShellReading(StepFile(gate.step_file, gate)) if gate.step_file else Reading()
+    return _ShellReading(gate) if gate.step_file else Reading()
 
 
 def given_to(sessions: Iterable[Session]) -> list[Pin]:

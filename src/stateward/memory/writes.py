@@ -36,13 +36,19 @@ class Link:
         self.sighting, self.earlier = sighting, earlier
 
 
+class Known(NamedTuple):
+    """In a read-only job, a key's generation as an earlier step found it. That step cannot run
+    again, so it is not required at once, but by `apply`, where a person can settle a conflict."""
+
+    run: str
+    generation: int
+
+
 class Write(NamedTuple):
     change: Change
     context: AgentContext
     seen: Link | None = None
-    known: int | None = None
-    """In a read-only job, the key's generation as an earlier step found it. That step cannot run
-    again, so this is not required here, but by `apply`, where a person can settle a conflict."""
+    known: Known | None = None
 
 
 class Batch:
@@ -81,8 +87,8 @@ class Batch:
             covering.admit("write", key, current, context)
         if change.expected is not None and change.expected != generation:
             raise _conflict(key, change.expected, generation)
-        if change.expected is None and write.known is not None and not self._is_proposed(key):
-            change = replace(change, expected=write.known)
+        if change.expected is None and (known := write.known) and self._is_first(key, known.run):
+            change = replace(change, expected=known.generation)
         outcome: Change
         if isinstance(change, Fact):
             self.add_seen(write.seen)
@@ -105,10 +111,11 @@ class Batch:
                 self.overwrites[key] = outcome.value
         return outcome
 
-    def _is_proposed(self, key: str) -> bool:
-        """The job's first write to a key stands guard for its later ones."""
+    def _is_first(self, key: str, run: str) -> bool:
+        """A run's first proposal for a key stands guard for its later ones."""
         last = self._index.last_change(key)
-        return key in self.latest or bool(last and not last.position)
+        is_proposed = last and not last.position and last.run in (run, "")
+        return not (is_proposed or key in self.latest)
 
     def add_seen(self, link: Link | None) -> None:
         new = []

@@ -25,6 +25,7 @@ from stateward.log.records import (
     Withdrawal,
 )
 from stateward.memory.gate import Gate
+from stateward.memory.seen import MISSED, missed
 from stateward.memory.sources import source_change
 from stateward.memory.types import AgentContext
 from stateward.memory.validators import BUILT_IN, outside_workspace
@@ -60,10 +61,13 @@ def decide(
     batch, records = Batch(gate), list[Record[Any]]()
     landed = _landed_meanwhile(gate, everything)
     numbers: dict[Pin, int] = {}
+    missing: set[bytes] = set()
     for item in items:
         record, change = item.record, item.record.payload
         if isinstance(change, Source):
             records += _source(gate, change, rules)
+        elif isinstance(change, Event) and change.name == MISSED:
+            missing.add(bytes(change.data))
         elif isinstance(change, Event):
             records.append(Record(change, record.run))
         elif isinstance(change, Sighting):
@@ -73,6 +77,9 @@ def decide(
             records += [Record(made, record.run) for made in batch.changes[written:]]
         elif isinstance(change, Fact | Withdrawal):
             pin = (change.key, change.generation)
+            if missing and (mark := bytes(missed(change.key).data)) in missing:
+                missing.remove(mark)
+                change = replace(change, expected=change.expected or 0)
             if change.key in choices.skip:
                 numbers[pin] = NEVER_WRITTEN
                 continue
