@@ -101,3 +101,21 @@ def test_gc_is_no_activity_of_a_failed_run():
     cli(*GC)
 
     assert [run["updated_at"] for run in cli_json("runs")] == ["2001-09-09T01:46:40Z"]
+
+
+@pytest.mark.parametrize("is_redone", [False, True])
+def test_a_runs_facts_are_listed_after_their_steps_were_dropped(is_redone):
+    write_config(f"state: {{retention_steps: {9 if is_redone else 1}}}")
+    with memory() as facts:
+        facts.put("price", 5, source="crm"), facts.put("stale", 1, source="crm")
+    with attempt() as run:
+        run.step("read", lambda: run.memory.get_state("price").value)
+        run.step("write", lambda: run.memory.put("total", 10, source="sum") and None)
+        run.step("delete", lambda: run.memory.delete("stale"))
+        run.step("last", int)
+    if is_redone:
+        cli("resolve", "order", "--redo", "start")
+    cli(*GC)
+
+    uses = {fact["key"]: fact["use"] for fact in report()["facts"]}
+    assert uses == {"price": "read", "total": "wrote", "stale": "deleted"}

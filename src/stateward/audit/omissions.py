@@ -21,9 +21,9 @@ def scope(only: Filter) -> str:
 def of_run(report: Report, *, values: bool, thinned: bool) -> Iterator[str]:
     yield from _of_timeline(report)
     if thinned:
-        yield "The steps that `gc` has dropped from this run, with their reads and tokens."
+        yield "The steps that `gc` has dropped from this run, with their time and tokens."
     elif any(attempt.partial for attempt in report.attempts):
-        yield "Redone or erased steps that the store has dropped, with their reads and tokens."
+        yield "Redone or erased steps that the store has dropped, with their time and tokens."
     if not values:
         yield "Results and arguments. --values adds those that you may read."
     yield "What others did to its facts. `audit --key KEY` tells one fact's story."

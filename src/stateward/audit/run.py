@@ -142,9 +142,7 @@ class RunAudit:
             return None
         version = self._gate.version_at(pin)
         if use == "wrote" and ((pin, use) in self._uses or not version or version.run != self.name):
-            query = "SELECT 1 FROM deletions WHERE key = ? AND generation = ? AND run = ?"
-            with self._gate.main.lock:
-                use = "deleted" if self._gate.index.db.rows(query, (*pin, self.name)) else ""
+            use = "deleted" * self._has_deleted(pin)
         if not use or (pin, use) in self._uses:
             return None
         self._uses[pin, use] = at.step
@@ -160,6 +158,11 @@ class RunAudit:
             agent=version.agent if version and use == "wrote" else at.agent,
             **{name: getattr(at, name) for name in _PLACE},
         )
+
+    def _has_deleted(self, pin: Pin) -> bool:
+        query = "SELECT 1 FROM deletions WHERE key = ? AND generation = ? AND run = ?"
+        with self._gate.main.lock:
+            return bool(self._gate.index.db.rows(query, (*pin, self.name)))
 
     def _add_from_main(self, record: Record[Any]) -> None:
         last = self._states[-1].payload if self._states else None
@@ -283,7 +286,7 @@ class RunAudit:
         )
 
     def facts(self) -> Iterator[FactUse]:
-        for (pin, use), step in self._uses.items():
+        for (pin, use), step in (*self._uses.items(), *self._dropped_uses()):
             found = self._disclosure("value").finding(pin)
             yield FactUse(
                 key=pin[0],
@@ -294,6 +297,16 @@ class RunAudit:
                 status="deleted" if use == "deleted" else found.status,
                 reason="" if use == "deleted" else found.reason,
             )
+
+    def _dropped_uses(self) -> Iterator[tuple[tuple[Pin, str], str]]:
+        """A step that is no longer in the store has left the names of its facts."""
+        forgets = (r.payload for r in self.fold.records if isinstance(r.payload, kinds.Forget))
+        pins = (pin for each in forgets for pin in (*each.touched, *dict(each.had)))
+        listed = {pin for pin, _ in self._uses}
+        for pin in dict.fromkeys(pin for pin in pins if pin not in listed):
+            version = self._gate.version_at(pin)
+            use = "wrote" if version and version.run == self.name else "read"
+            yield (pin, "deleted" if self._has_deleted(pin) else use), ""
 
     def models(self) -> list[model.ModelUse]:
         """Work that was later done again counts too: it was paid for."""
