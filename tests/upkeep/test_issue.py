@@ -267,3 +267,14 @@ def test_with_no_issues_the_job_is_red_and_runs_still_go_on(place):
 )
 def test_a_command_is_read_as_people_type_it(body, parsed):
     assert commands.parse(body) == parsed
+
+
+def test_a_request_that_expires_while_it_is_listed_takes_a_retry(place):
+    place.work("r", lambda run: run.approval("go", 1, expires="1d"))
+    place.upkeep()
+    place.ahead = 2 * 86400
+    place.upkeep()
+
+    assert "/approve" not in place.shown()
+    assert "is recorded" in place.answer(f"/retry {place.ids()[0]}")
+    assert len(place.sent()) == 1

@@ -72,10 +72,11 @@ def of_runs(runs: Runs, repository: Repository, restarts: Restarts) -> Iterator[
 
 
 def _entry(handle: RunHandle, run: Standing, need: Need, repository: Repository) -> Entry:
-    # Under a new key, the comment that has shown what is now withheld is struck.
+    # Under a new key, the comment is struck that shows what is now withheld, or offers answers
+    # that no longer fit, as when a request has expired.
     is_withheld = bool(need.withheld) or LEFT_OUT in need.cause
     entry = Entry(
-        key=f"{handle.id} {need.id}" + " withheld" * is_withheld,
+        key=" ".join([handle.id, need.id, *need.actions]) + " withheld" * is_withheld,
         kind=need.kind,
         run=handle.id,
         cause=need.cause,
