@@ -165,6 +165,17 @@ def test_a_job_of_a_matrix_neither_replays_nor_resumes_anothers_run(monkeypatch)
     assert lines("ran") == ["a", "b", "c"]
 
 
+def test_in_a_named_run_it_is_refused_only_the_steps_that_another_made(monkeypatch):
+    monkeypatch.setenv("STATEWARD_RUN", "r")
+    monkeypatch.setenv("GITHUB_RUN_ID", "5")
+    call("build")
+    monkeypatch.setenv("GITHUB_JOB", "test")
+    for place, status in ("a", 0), ("b", 2):
+        monkeypatch.setenv("ACTIONS_ORCHESTRATION_ID", f"plan.test.{place}")
+        call("build"), call(place), call("deploy", status)
+    assert lines("ran") == ["build", "a", "deploy", "b"]
+
+
 def test_a_fact_that_a_re_run_saves_between_steps_rests_on_what_they_had_read(monkeypatch):
     cli("state", "save", "price", "--source", "shop", input="1")
     monkeypatch.setenv("GITHUB_RUN_ID", "5")

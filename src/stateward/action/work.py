@@ -112,7 +112,7 @@ def _plan(job: WorkflowJob, engine: Engine, own_journal: bool) -> tuple[str, dic
         variables = {"STATEWARD_SERIES": job.series}
     variables[EARLIER] = json.dumps([*earlier, *_rerun(job, own_journal)])
     attempt = Attempt(engine.gate, name)
-    require_own(attempt)
+    require_own(attempt, "")
     variables |= pinned.check_out(attempt, is_restart=bool(beside))
     if "STATEWARD_SERIES" in variables and give_way(attempt, Pin(attempt, Path.cwd())):
         say(f"The run {name!r} began on another commit and has had no effect. It is abandoned.")

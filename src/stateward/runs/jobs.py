@@ -20,6 +20,8 @@ from stateward.values import dumps, fingerprint
 MATRIX = "STATEWARD_MATRIX"
 """From the action, a digest of the job's matrix values."""
 
+_ALL = "*"
+
 
 class _Job(Struct):
     """This is a stored format."""
@@ -32,6 +34,8 @@ class _Job(Struct):
     place: str = ""
     """A digest of the runner's id for it, which holds those values and the job that called it."""
     run: str = ""
+    made: str = ""
+    """A digest of the name of a shell step that it made, `_ALL`, or empty if it may only replay."""
 
     def differs_from(self, other: "_Job") -> bool:
         """What only one of the two knows does not count, since a step may lack a variable."""
@@ -61,12 +65,20 @@ def _series_of(attempt: Attempt) -> str:
     return attempt.series or (attempt.found.state.series if attempt.found else "")
 
 
-def sign(attempt: Attempt) -> None:
-    """Stores, with the run's next write, that this job works on it."""
+def _calls(step: str | None) -> str:
+    return _ALL if step is None else step and fingerprint(step)
+
+
+def sign(attempt: Attempt, step: str | None = None) -> None:
+    """Stores, with the run's next write, that this job works on it.
+
+    A script names each `step` that it makes, and gives an empty name when it opens the run.
+    """
     ours = _here()
-    could_be_shared = ours.matrix or ours.place or _series_of(attempt)
+    ours.made = _calls(step)
+    could_be_shared = ours.matrix or ours.place or (_series_of(attempt) and not step)
     if ours.run and could_be_shared and ours not in _jobs_of(attempt):
-        about = fingerprint([ours.name, ours.label, ours.matrix, ours.place])
+        about = fingerprint([ours.name, ours.label, ours.matrix, ours.place, ours.made])
         attempt.writer.owe(attempt.make(Event("job", dumps(msgspec.structs.asdict(ours))), about))
 
 
@@ -75,17 +87,19 @@ def is_of_other_jobs(attempt: Attempt) -> bool:
     return bool(jobs) and all(map(_here().differs_from, jobs))
 
 
-def require_own(attempt: Attempt) -> None:
+def require_own(attempt: Attempt, step: str | None = None) -> None:
     """The jobs of a matrix make the same calls, so each would take another's work for its own.
 
-    A later workflow run may give a named run's work to another place in its matrix.
+    Their scripts may add steps of other names to a named run, and a later workflow run may give its
+    work to another place in the matrix.
     """
-    ours = _here()
+    ours, calls = _here(), _calls(step)
     if ours.label or os.environ.get(AUTOMATIC):
         return
     for theirs in _jobs_of(attempt):
-        is_beside = theirs.name == ours.name and theirs.differs_from(ours)
-        if is_beside and (theirs.run == ours.run or _series_of(attempt)):
+        is_beside = theirs.made and theirs.name == ours.name and theirs.differs_from(ours)
+        overlaps = theirs.run == ours.run and (calls == _ALL or theirs.made in (_ALL, calls))
+        if is_beside and (overlaps or _series_of(attempt)):
             raise InvalidInputError(
                 f"The run {attempt.name!r} has the work of another job of this matrix or called "
                 "workflow, which a replay would take for this job's. Give each job its own series "

@@ -104,8 +104,9 @@ class Runs:
         attempt.command = storable(opening.command(name)) if opening.command else ""
         usual = os.getpid() if opening.finish else 0
         attempt.lease.keep(usual if opening.process is None else opening.process)
+        step = "" if opening.share == "script" else None
         if opening.of_job:
-            jobs.require_own(attempt)
+            jobs.require_own(attempt, step)
             attempt.origin = origins.here(attempt)
         found = attempt.found
         if found:
@@ -131,7 +132,7 @@ class Runs:
         ):
             attempt.lease.take()
         if opening.of_job and not finished:
-            jobs.sign(attempt)
+            jobs.sign(attempt, step)
         deadline = opening.deadline
         if deadline is None and (written := os.environ.get("STATEWARD_DEADLINE")):
             deadline = timestamp(written, "STATEWARD_DEADLINE")

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from stateward._util.redact import mask
 from stateward.errors import StatewardError
 from stateward.log.records import Record, Result
+from stateward.runs import jobs
 from stateward.runs.attempt import Attempt
 from stateward.runs.frames import rely_on_record
 from stateward.runs.ids import path_of
@@ -67,6 +68,7 @@ class CommandStep:
     ) -> None:
         command = replace(command, name=attempt.fold.named(command.name))
         self._run, self._attempt, self._command, self._say = run, attempt, command, say
+        jobs.require_own(attempt, command.name)
         self._storage = Storage(run, attempt)
         notes = self._storage.notes
         self._paths = Paths(self._storage, command.paths, spare, say)
@@ -108,6 +110,8 @@ class CommandStep:
         is_new_effect = command.effect and is_new
         unreached = self._script.unreached_effects(replay.recorded) if is_new_effect else []
         replay.body.take_up(turn.kind, turn.occurrence, unreached)
+        if step not in fold.results:
+            jobs.sign(self._attempt, command.name)
         if not step:
             self._script.sign(command.name)
         elif step in fold.results:
