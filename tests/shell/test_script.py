@@ -243,6 +243,10 @@ def test_nor_does_a_loop_in_python(each):
     [
         "TO=ann MAIL; export SENT=1; TO=bob MAIL",
         "TO=ann MAIL; MAIL",
+        "export TO=ann; MAIL; mkdir ../bob; cd ../bob; MAIL",
+        "export TO=ann; MAIL; echo 'echo bob' > ../send; MAIL",
+        "export TO=ann; USER=ann MAIL; USER=bob MAIL",
+        "export TO=ann; API_TOKEN=first-0123456789 MAIL; API_TOKEN=second-0123456789 MAIL",
         "TO=ann MAIL; step log -- false; TO=bob MAIL",
         "for to in ann bob; do echo $to | TO=ann sh -c 'MAIL; exit'; done",
     ],
@@ -251,6 +255,11 @@ def test_whatever_else_the_loop_does(text):
     Path("../send").write_text("echo $TO")
     mail = f"{shlex.join(STATEWARD)} step mail --effect -- sh ../send"
     assert script(text.replace("MAIL", mail), status=75).stdout == "ann\n"
+
+
+def test_a_step_may_change_a_file_that_it_names():
+    script("touch log; for _ in 1 2; do echo x | step add --effect -- tee -a log || exit; done")
+    assert lines("log") == ["x"]
 
 
 def test_a_person_can_say_that_it_was_a_retry():

@@ -32,7 +32,8 @@ def test_a_variables_value_is_stored_as_a_reference(store, monkeypatch):
 
 
 def test_a_new_token_among_the_arguments_does_not_pause(store, monkeypatch):
-    for token in ("first-job-123", "second-job-456"):
+    for job, token in enumerate(("first-job-123", "second-job-456"), 1):
+        monkeypatch.setenv("GITHUB_RUN_ID", str(job))
         monkeypatch.setenv("API_TOKEN", token)
         result = cli("step", "call", "--run", "r", "--", "echo", f"Bearer {token}")
     assert "already done" in result.stderr and result.stdout == "Bearer second-job-456\n"

@@ -44,6 +44,11 @@ class Caller:
         return Origin(file, fingerprint(arguments), self.shell)
 
     @property
+    def start(self) -> str:
+        """Names this start of the script, in this machine's notes. A matrix may share a runner."""
+        return repr(self.origin) + os.environ.get("ACTIONS_ORCHESTRATION_ID", "")
+
+    @property
     def shell(self) -> str:
         """Tells the calling shell's process from every other. Empty if there is none."""
         return self._found[0]
@@ -55,7 +60,7 @@ class Caller:
         A server, such as cron or a build agent, does not count: each of its starts is a new one.
         """
         if os.environ.get("GITHUB_RUN_ID"):
-            return repr(self.origin)
+            return self.start
         found, is_in_file = "", False
         for process in _callers(os.getppid()):
             if process.runs(_SHELL):

@@ -9,7 +9,7 @@ from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct, json
 from msgspec.structs import replace
 
 from stateward._util.redact import mask
@@ -30,7 +30,7 @@ from stateward.shell.execution import (
     show,
 )
 from stateward.shell.files import NotRestoredError
-from stateward.shell.identity import identity
+from stateward.shell.identity import identity, unseen_inputs
 from stateward.shell.outcome import Outcome, Playback
 from stateward.shell.paths import Paths
 from stateward.shell.recording import STDOUT, Recording
@@ -95,11 +95,15 @@ class CommandStep:
         recorded = self._run.replay.recorded
         turn = self._turn = self._script.next_turn(self._kind, self._command.effect, recorded)
         with self._script.taking(turn):
-            self._script.require_same_inputs(turn, self._run.advice)
+            inputs, named = unseen_inputs(), (self._command.arguments, self._command.paths)
+            inputs.note_files(*named)
+            self._script.require_same_inputs(turn, inputs, self._run.advice)
             self._hold_commit()
             self._resume()
             rely_on_record()
             self._take_turn(turn)
+            inputs.note_files(*named)  # The command may have changed them itself.
+            turn.inputs = Raw(json.encode(inputs))
         self._storage.notes.remove(self._unfinished)
 
     def _take_turn(self, turn: Turn) -> None:

@@ -7,6 +7,7 @@ import stat
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,9 @@ _CIRCUMSTANCES = (
     r"|XDG_\w+|STATEWARD_\w+|RUNNER_(TEMP|NAME|WORKSPACE|TOOL_CACHE)"
     r"|GITHUB_(OUTPUT|ENV|PATH|STATE|STEP_SUMMARY|WORKSPACE|EVENT_PATH|ACTION_PATH|RUN_ATTEMPT)"
 )
+_NO_INPUT = rf"{_CIRCUMSTANCES}|(GITHUB|RUNNER)_\w+|MAKE(LEVEL|FLAGS)|MFLAGS"
+# Of those, a loop may well set these for each item.
+_ITEMS, _SETTING = ("USER", "HOSTNAME", "GITHUB_REPOSITORY"), ("PATH", "HOME", "VIRTUAL_ENV")
 _MOST_COMPARED = 4096 * 8  # Half of what a pipe holds.
 
 
@@ -39,7 +43,8 @@ class Inputs(Struct):
     """Digests of what `identity` leaves out."""
 
     variables: dict[str, str] = {}
-    """A secret's is empty."""
+    setting: dict[str, str] = {}
+    """Secrets, the folder and the like, which may differ in a replay but not in one shell."""
     source: str = ""
     """Which pipe or file standard input is."""
     content: str = ""
@@ -48,10 +53,9 @@ class Inputs(Struct):
     def change_from(self, earlier: "Inputs", *, closely: bool, effect: bool) -> str:
         """In words, or empty. Only `closely` does a mere sign of a change count."""
         ours, theirs = self.variables, earlier.variables
-        names = {name for name, it in ours.items() if it and theirs.get(name) not in (None, "", it)}
+        names = _changed(ours, theirs)
         if closely:  # A script may well export more as it goes, and ask for a step's output again.
-            odd = theirs.keys() ^ ours.keys() if effect else theirs.keys() - ours.keys()
-            names.update(name for name in odd if ours.get(name) or theirs.get(name))
+            names += theirs.keys() ^ ours.keys() if effect else theirs.keys() - ours.keys()
         if names:
             return f"another value of {min(names)}"
         if not (self.source and earlier.source) or self.source == earlier.source:
@@ -59,14 +63,38 @@ class Inputs(Struct):
         is_other = self.content != earlier.content if self.content and earlier.content else closely
         return "other standard input" * is_other
 
+    def move_from(self, earlier: "Inputs") -> str:
+        return min(_changed(self.setting, earlier.setting), default="")
+
+    def note_files(self, arguments: Sequence[str], paths: Sequence[str]) -> None:
+        """Those that the command's words name, as in `-f app.yml` or `body=@note.md`."""
+        for word in {re.split("[=@]", word)[-1] for word in arguments[1:]}.difference(paths):
+            with suppress(OSError, ValueError):
+                if stat.S_ISREG((found := os.stat(word)).st_mode):
+                    is_small = found.st_size <= _MOST_COMPARED
+                    data = Path(word).read_bytes() if is_small else b"%d" % found.st_mtime_ns
+                    self.setting[f"other content in {word!a}"] = _short(data)
+
+
+def _changed(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
+    return [name for name, it in ours.items() if theirs.get(name, it) != it]
+
+
+def _short(data: str | bytes) -> str:
+    """Too short to give away a secret."""
+    return sha256(os.fsencode(data)).hexdigest()[:8]
+
 
 def unseen_inputs() -> Inputs:
-    not_its_own = rf"{_CIRCUMSTANCES}|(GITHUB|RUNNER)_\w+|MAKE(LEVEL|FLAGS)|MFLAGS"
     found, secrets = Inputs(), set(variables())
+    if not git.top_of(Path.cwd()):  # A checkout is known by its commit.
+        found.setting["another folder"] = _short(os.getcwd())
     for name, value in os.environ.items():
-        if not re.fullmatch(not_its_own, name):
-            digest = "" if name in secrets else _digest(os.fsencode(value))
-            found.variables[name.encode(errors="replace").decode()] = digest
+        shown = name.encode(errors="replace").decode()
+        if name in secrets or name in _SETTING:
+            found.setting[f"another value of {shown}"] = _short(value)
+        elif name in _ITEMS or not re.fullmatch(_NO_INPUT, name):
+            found.variables[shown] = _digest(os.fsencode(value))
     with suppress(OSError):
         if stat.S_ISFIFO((given := os.fstat(0)).st_mode):
             found.source, found.content = str(given.st_ino), _digest(_peek())

@@ -38,4 +38,4 @@ def forget(caller: Caller, name: str) -> None:
 
 
 def _file(caller: Caller, name: str) -> Path:
-    return Notes(_KIND).file_for(_KIND, repr(caller.origin), name)
+    return Notes(_KIND).file_for(_KIND, caller.start, name)

@@ -30,7 +30,7 @@ from stateward.runs.recorded import Recorded
 from stateward.runs.standing import WAITS
 from stateward.shell import between, outages
 from stateward.shell.caller import Caller, Origin
-from stateward.shell.identity import Inputs, unseen_inputs
+from stateward.shell.identity import Inputs
 from stateward.shell.local import Notes
 from stateward.values import dumps, loads
 
@@ -166,13 +166,12 @@ class Script:
             turn.tries = last.tries + 1
         return turn
 
-    def require_same_inputs(self, turn: Turn, advice: Advice) -> None:
+    def require_same_inputs(self, turn: Turn, ours: Inputs, advice: Advice) -> None:
         """A loop that hands each item to one step would replay the first item for all the others.
 
         The loop may be in a program that calls this script. If that calls it again after a failure,
         or after it stopped short, it is more likely a retry.
         """
-        turn.inputs = Raw(msgspec.json.encode(ours := unseen_inputs()))
         turns = [*_read(self._file(self.caller.outermost)), turn]
         last = {(t.kind, t.shell): t.stage for t in turns}
         call, is_retry = (turn.kind, turn.occurrence, "done"), False
@@ -181,7 +180,8 @@ class Script:
             if (other.kind, other.occurrence, other.stage) == call and (is_own or not is_retry):
                 closely = other.shell == turn.shell and not is_retry
                 theirs = msgspec.json.decode(other.inputs, type=Inputs)
-                if change := ours.change_from(theirs, closely=closely, effect=turn.effect):
+                change = ours.change_from(theirs, closely=closely, effect=turn.effect)
+                if change := change or (closely and is_own) * ours.move_from(theirs):
                     raise advice.pause(
                         "changed",
                         f"its script has come to the step {turn.kind[0]!r} again with {change}, "
@@ -275,7 +275,7 @@ class Script:
         return _read(self._own_file())
 
     def _own_file(self) -> Path | None:
-        return self._file(repr(self.caller.origin)) if self.caller.origin else None
+        return self._file(self.caller.start) if self.caller.origin else None
 
     def _file(self, script: str) -> Path | None:
         if not (script and (row := self._attempt.row())):
