@@ -49,6 +49,7 @@ def test_a_script_that_never_finishes_is_stopped_at_its_second_start():
     [
         "[ -e news ] || exit 0\nstep publish --finish -- true",
         "if [ -e news ]; then\n  step publish --finish -- true\nfi",
+        "step any -- test -e news || exit 0\nstep --finish",
     ],
 )
 def test_so_is_one_that_ends_early_on_a_day_with_no_news(rest):
@@ -71,6 +72,7 @@ def test_so_is_one_that_ends_early_on_a_day_with_no_news(rest):
         ("step a -- x || exit\ny || exit 1  # not exit 0\nsh -c 'exit 0'\nstep --finish", False),
         ("step a -- x\ny || { step --finish; exit 0; }\nstep --finish\nif y; then z; fi", False),
         ("step a -- x\nif y; then step b --finish -- x; else step --finish; fi", False),
+        ("step a -- x\nif y; then step --finish; else exit 1; fi", False),
         ("trap 'step --finish' EXIT\nstep a -- x\nexit 0", False),
         ("- run: exit 0\n  if: y\n- run: step --finish\n  if: success()\n- if: y", False),
         ("- run: step a -- x\n- if: steps.a.outputs.news\n  run: step --finish", True),
@@ -79,7 +81,16 @@ def test_so_is_one_that_ends_early_on_a_day_with_no_news(rest):
 )
 def test_what_counts_as_a_way_past_the_finish(text, is_sign):
     (file := Path("job.yml" if text.startswith("-") else "job.sh")).write_text(text)
-    assert may_leave_open(SimpleNamespace(scripts=lambda: (["sh"], [file])), "a") == is_sign
+    assert may_leave_open(SimpleNamespace(scripts=lambda: [file]), "a") == is_sign
+
+
+@pytest.mark.parametrize("then", ["", "|| exit 1"])
+def test_one_that_could_end_early_resumes_after_a_failure(then):
+    text = f"set -e\n{FETCH}\nstep b -- test -e ok {then}\n[ -e ok ] || exit 0\nstep --finish"
+    script(text, status=1)
+    Path("ok").touch()
+    script(text)
+    assert len(lines("../fetched")) == 1
 
 
 def test_that_script_resumes_if_a_step_was_cut_off(monkeypatch):

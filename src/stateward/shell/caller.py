@@ -93,22 +93,22 @@ class Caller:
                 return any(child.status() != psutil.STATUS_ZOMBIE for child in others)
         return False
 
-    def scripts(self) -> tuple[list[str], list[Path]]:
-        """The command lines and files of this script and its callers. Empty if one is unknown."""
+    def scripts(self) -> list[Path | str]:
+        """The files or command lines of this script and its callers. Empty if one is unknown."""
         import psutil
 
-        lines, files = [], []
+        found: list[Path | str] = []
         with suppress(psutil.Error, OSError, ValueError):
             for process in takewhile(lambda it: it.runs(_SHELL), _callers(self._found[2])):
-                lines.append(" ".join(process.words))
                 if _script_in(process.words)[0]:
                     # It may have left the script's folder, but has it open, above the user's 0-9.
                     opened = max(psutil.Process(process.pid).open_files(), key=lambda it: it.fd)
                     if opened.fd < 10:
-                        return [], []
-                    files.append(Path(opened.path))
-            return lines, files
-        return [], []
+                        return []
+                    found.append(Path(opened.path))
+                found.append(" ".join(process.words))
+            return found
+        return []
 
     @cached_property
     def _found(self) -> tuple[str, list[str], int]:

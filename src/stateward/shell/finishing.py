@@ -22,21 +22,35 @@ _LEAVES = re.compile(r"\b(exit|return) +0\b|(?<!\|\| )\b(exit|return) *(;|$)", r
 _FINISHES_AND_LEAVES = re.compile(r"--finish[^\n;&]*[;&\s]+(exit|return)\b")
 _SURE_STEP = re.compile(r"^(\w+=\$\()?(stateward )?step ", re.M)
 _BLOCKS = re.compile(r"(?:^|[;&|({]|\bthen |\belse |\bdo )[ \t]*(if|case|fi|esac)(?![^\s;])", re.M)
+_OTHERWISE_ENDS = re.compile(r"--finish.*\belse\b.*(--finish|\bexit +[1-9])", re.S)
 _CONDITION = re.compile(r"^[ -]*if:(?![ ${]*(success|always)\(\)[ }]*$)", re.M)
 
 
-def may_leave_open(caller: Caller, after: str = "") -> bool:
-    """`after` is the last step that was done. A script that cannot be read gives no sign."""
+def may_leave_open(caller: Caller, after: str = "", *, has_failed: bool = False) -> bool:
+    """`after` is the step that ended last. A script that cannot be read gives no sign."""
     with suppress(OSError):
-        lines, files = caller.scripts()
-        if lines and runtime.in_actions():
-            files.append(runtime.workspace() / ".github/workflows" / runtime.workflow_file())
-        for text, is_yaml in _texts(lines, files):
+        scripts = caller.scripts()
+        if scripts and runtime.in_actions():
+            scripts.append(runtime.workspace() / ".github/workflows" / runtime.workflow_file())
+        for text, is_yaml in _texts(scripts):
             if finishes := list(_FINISHES.finditer(text)):
                 text = _step_around(text, finishes[-1].start()) if is_yaml else text
+                if has_failed and not _tolerates(text, after):
+                    return False
                 return bool(is_yaml and _CONDITION.search(text)) or _may_skip(text, after)
-        return bool(lines) and len(files) <= _MOST_FILES
+        return 0 < len(scripts) <= _MOST_FILES and not has_failed
     return False
+
+
+def _call_of(step: str) -> str:
+    return rf"""\bstep +["']?{re.escape(step)}["']? .*?-- """
+
+
+def _tolerates(text: str, step: str) -> bool:
+    """Whether the script asks if the step failed, and does not simply fail too."""
+    call = _call_of(step)
+    asks = rf"\b(el)?if .*{call}|{call}.*\|\| (?!.*\b(exit|return)( +[1-9$]| *$))"
+    return bool(re.search(asks, text.replace("\\\n", ""), re.M))
 
 
 def _may_skip(text: str, after: str) -> bool:
@@ -45,7 +59,7 @@ def _may_skip(text: str, after: str) -> bool:
     if not (finishes := list(_FINISHES.finditer(text))):
         return False
     before, rest = text[: finishes[-1].start()], text[finishes[-1].start() :]
-    if done := after and re.search(rf"\bstep +{re.escape(after)} .*?-- ", before):
+    if done := after and re.search(_call_of(after), before):
         before = before[done.end() :]
         if sure := _SURE_STEP.search(before):
             return _leaves(before[: sure.start()])
@@ -54,7 +68,7 @@ def _may_skip(text: str, after: str) -> bool:
     depth = 0
     for word in _BLOCKS.findall(rest):
         if (depth := depth + (1 if word in ("if", "case") else -1)) < 0:
-            return not re.search(r"--finish.*\belse\b", before, re.S)
+            return not _OTHERWISE_ENDS.search(text)
     return False
 
 
@@ -69,15 +83,17 @@ def _step_around(workflow: str, at: int) -> str:
     return workflow[begin : next((start for start in starts if start > at), None)]
 
 
-def _texts(lines: list[str], files: list[Path]) -> Iterator[tuple[str, bool]]:
-    """Adds to `files` those that they name, which may be sourced or called."""
-    yield from ((line, False) for line in lines)
-    for file in files:
-        with file.open(errors="replace") as opened:
+def _texts(scripts: list[Path | str]) -> Iterator[tuple[str, bool]]:
+    """Adds to `scripts` the files that they name, which may be sourced or called."""
+    for script in scripts:
+        if isinstance(script, str):
+            yield script, False
+            continue
+        with script.open(errors="replace") as opened:
             text = opened.read(_LONGEST_SCRIPT)
-        yield text, file.suffix in _YAML
-        if len(files) <= _MOST_FILES and file.suffix in _CALLS_OTHERS and "\0" not in text:
-            files += sorted(set(_named(text, file.parent)).difference(files))
+        yield text, script.suffix in _YAML
+        if len(scripts) <= _MOST_FILES and script.suffix in _CALLS_OTHERS and "\0" not in text:
+            scripts += sorted(set(_named(text, script.parent)).difference(scripts))
 
 
 def _named(text: str, folder: Path) -> Iterator[Path]:

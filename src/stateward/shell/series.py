@@ -12,6 +12,7 @@ begins, and one with no name when the last step is replayed. Each says which att
 
 import os
 import shlex
+from typing import Any
 
 from stateward._util.clock import iso
 from stateward.github import runtime
@@ -61,7 +62,10 @@ class Series:
         # `apply` pauses what a read-only job has left running.
         is_left = state.status == "running" or state.reason == "interrupted"
         is_open = is_left and not self._is_retried
-        if (is_open and self._has_ended()) or (state.reason == LEFT_OPEN and not self._is_retried):
+        is_failed = state.status == "failed"  # Also after `step check || exit 0`.
+        if not self._is_retried and (
+            state.reason == LEFT_OPEN or ((is_left or is_failed) and self._has_ended(is_failed))
+        ):
             raise advice.pause(
                 LEFT_OPEN,
                 "its script seems to have ended without `--finish`, so its series would only "
@@ -78,23 +82,27 @@ class Series:
             f"off, these results are old. It must end with:\n  {end}"
         )
 
-    def _has_ended(self) -> bool:
+    def _has_ended(self, is_failed: bool) -> bool:
         notes, fold = self._notes(), self._fold
         if not notes or fold.intents or fold.waiting():
             return False
         if self._caller.origin and bytes(notes[-1].payload.data) == bytes(self._ours):
             return False
+        ended = sorted([*fold.results.values(), *fold.failures.values()], key=self._order)
         if replayed := self._replayed():
-            is_old = self._attempt.log.clock.now() - replayed.header.time > _RETRY_SECONDS
-            return is_old or self._may_end_here()
-        ends = {path_of(step): fold.order[record.salt] for step, record in fold.results.items()}
-        names = [note.step for note in notes]
-        begun = notes[names.index("") + 1 :] if "" in names else notes
-        is_cut_off = any(ends.get(note.step, -1) < fold.order[note.salt] for note in begun)
-        return not is_cut_off and self._may_end_here()
+            age = self._attempt.log.clock.now() - replayed.header.time
+            if age > _RETRY_SECONDS and not is_failed:
+                return True
+        else:
+            ends = {path_of(record.step): self._order(record) for record in ended}
+            names = [note.step for note in notes]
+            begun = notes[names.index("") + 1 :] if "" in names else notes
+            if any(ends.get(note.step, -1) < self._order(note) for note in begun):
+                return False  # That step was cut off.
+        return may_leave_open(self._caller, path_of(ended[-1].step), has_failed=is_failed)
 
-    def _may_end_here(self) -> bool:
-        return may_leave_open(self._caller, after=path_of(next(reversed(self._fold.results))))
+    def _order(self, record: Record[Any]) -> int:
+        return self._fold.order[record.salt]
 
     def _replayed(self) -> Record[Event] | None:
         """The note that the last step was replayed, if nothing has been done since."""
@@ -106,7 +114,7 @@ class Series:
 
     def _notes(self) -> list[Record[Event]]:
         found = (note for (name, _), note in self._fold.notes.items() if name == "series")
-        return sorted(found, key=lambda note: self._fold.order[note.salt])
+        return sorted(found, key=self._order)
 
     def _note(self, name: str) -> None:
         self._attempt.writer.store(self._attempt.make(Event("series", self._ours), name))
