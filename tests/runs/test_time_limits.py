@@ -252,3 +252,12 @@ def test_a_finished_run_replays_though_it_left_a_task_behind(state, attempt, kin
     assert [asyncio.run(main(False)) for _ in range(2)] == ["work"] * 2
     with pytest.raises(stateward.RunPausedError, match="finished"):
         asyncio.run(main(True))
+
+
+def test_so_it_does_with_the_losers_of_a_race_left_running(state, attempt):
+    async def main():
+        async with state.run("r") as run:
+            for winner in asyncio.as_completed([nap(run, f"{n} s", n) for n in (20, 1, 10)]):
+                return await winner
+
+    assert [asyncio.run(main()) for _ in range(2)] == ["1 s"] * 2

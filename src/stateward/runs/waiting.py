@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 
 from stateward.log.records import Failure, Record
-from stateward.runs.branches import other_tasks, other_threads, running_loop
+from stateward.runs.branches import current_branch, other_tasks, other_threads, running_loop
 from stateward.runs.calls import Call
 from stateward.runs.claims import Branch
 from stateward.runs.fold import RunFold
@@ -194,7 +194,7 @@ class Waiting:
             with self._replay.lock:
                 return body.missing(next(iter(body.unreached), "")) or _END
 
-        if call.branch is not self.opener:
+        if current_branch() is not self.opener:
             await self._until(call, body, None, ahead, lambda: False)
 
     async def for_others_to_stop(self, call: Call, seconds: float) -> bool:
