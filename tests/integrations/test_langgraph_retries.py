@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, TypedDict
 
 import pytest
@@ -74,6 +75,13 @@ def in_an_unsaved_subgraph(text):
     return inner.invoke({"log": []})["log"][0]
 
 
+def in_a_plain_thread(text):
+    with ThreadPoolExecutor() as pool:
+        return flaky(
+            pool.submit(stateward.current_run().effect, "own", post.__wrapped__, text).result()
+        )
+
+
 WAYS = {
     "function": again(send).invoke,
     "chain": again(RunnableLambda(lambda it: post(it)) | flaky).invoke,
@@ -83,6 +91,7 @@ WAYS = {
     "by a step": stateward.step("outer")(again(send).invoke),
     "twice over": again(lambda it: flaky(again(send).invoke(it), 2)).invoke,
     "batch": lambda it: again(send).batch([it])[0],
+    "plain thread": again(in_a_plain_thread).invoke,
     "unsaved subgraph": in_an_unsaved_subgraph,
 }
 

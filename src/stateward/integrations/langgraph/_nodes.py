@@ -87,6 +87,7 @@ class _Tries:
     """The latest try of each tool's call."""
     nodes: dict[tuple[str, int], Round] = field(default_factory=dict)
     """Those of the nodes in subgraphs without checkpoints, by path and number."""
+    rounds: list[Round] = field(default_factory=list)
     has_tasks: bool = False
     """Whether a try has called a `@task`, which the next would give another number."""
 
@@ -180,6 +181,8 @@ class _NodeRun:
 
     def _rounds(self) -> list[Round]:
         config = var_child_runnable_config.get() or {}
+        if not config:  # A plain thread is not told which try has started it.
+            return self.task.nodes.open_rounds(self.task)
         nodes = unsaved(config.get("configurable", {}))
         return [*rounds_in(config), *(self.task.nodes.round_of(self.task, *it) for it in nodes)]
 
@@ -268,8 +271,8 @@ class NodeRuns:
         return [run for run in self._open.copy().values() if run.pause]
 
     def _tries_of(self, task: _Task) -> _Tries:
-        known = self._tries.get(task.path)
-        if not known or known.task != task:
+        known = self._tries.setdefault(task.path, _Tries(task))
+        if known.task != task:
             known = self._tries[task.path] = _Tries(task)
         return known
 
@@ -281,7 +284,15 @@ class NodeRuns:
         begun = self.retries.count(task.path)
         if before and before.subgraphs != begun:
             self.retries.note_round(task.path, is_alone)
-        return Round(before, begun, lambda: setattr(self._tries_of(task), "has_tasks", True))
+        tries = self._tries_of(task)
+        tries.rounds.append(one := Round(before, begun, partial(setattr, tries, "has_tasks", True)))
+        return one
+
+    def open_rounds(self, task: _Task) -> list[Round]:
+        """With those that have ended well, which is not told. They are never tried again."""
+        tries = self._tries.get(task.path)
+        rounds = tries.rounds if tries and tries.task == task else []
+        return [it for it in rounds if not it.is_over]
 
     def begin_tool(self, task: _Task, call_id: str) -> Round:
         with self._lock:
