@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 from support.clock import patient_until
 
-from stateward import ApprovalNeededError
+from stateward import ApprovalNeededError, RunPausedError
 from stateward.runs import approvals
 from stateward.state import engine_of
 
@@ -104,7 +104,10 @@ def test_a_sleep_beside_an_approval_does_not_hide_it(state, steady_tasks):
 @pytest.mark.parametrize("in_a_group", [True, False])
 def test_nor_does_one_that_has_the_other_tasks_cancelled(state, steady_tasks, in_a_group):
     async def ship(idempotency_key):
-        await asyncio.sleep(30)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(10):
+                await asyncio.Event().wait()
+        await asyncio.sleep(20)
         done.append("shipped")
 
     async def ships():
@@ -126,4 +129,25 @@ def test_nor_does_one_that_has_the_other_tasks_cancelled(state, steady_tasks, in
     done = []
     with pytest.raises(ApprovalNeededError), state.run("r") as run:
         asyncio.run(main())
+    assert steady_tasks.elapsed < 40
     assert (done, [need.kind for need in state.runs.get("r").needs]) == (["shipped"], ["approval"])
+
+
+@pytest.mark.parametrize("in_a_group", [True, False])
+def test_nor_does_a_pause_of_another_kind(state, steady_tasks, in_a_group):
+    async def late(run):
+        await asyncio.sleep(5)
+        raise run.pause("The quota is used up.")
+
+    async def main():
+        async with state.run("r") as run:
+            both = run.effect("ship", lambda idempotency_key: asyncio.sleep(30)), late(run)
+            if not in_a_group:
+                await asyncio.gather(*both)
+            async with asyncio.TaskGroup() as group:
+                for work in both:
+                    group.create_task(work)
+
+    with pytest.raises(RunPausedError, match="quota"):
+        asyncio.run(main())
+    assert list(engine_of(state).runs.read("r").fold.results) == ["ship#1"]

@@ -70,10 +70,6 @@ def ask(
             if has_company and (awaited or not running_loop()) and not request.payload.answer:
                 await _let_others_go_on(steps, call, request)
             return _answer_to(attempt, steps.advice, approvals.get(call.step, request))
-        except ApprovalNeededError:
-            if running_loop() and not awaited:
-                steps.sparing.spare_others()
-            raise
         finally:
             call.level.follow(call)  # A person has been asked about this path.
             if record := approvals.get(call.step):

@@ -14,32 +14,15 @@ from stateward.config import cache_folder
 from stateward.errors import RunFencedError, RunPausedError, StateUnavailableError, StatewardError
 from stateward.github import runtime
 from stateward.log.records import RunStatus
-from stateward.runs import holders, waits
+from stateward.runs import waits
 from stateward.runs.lease import AUTOMATIC
 from stateward.runs.signals import Terminated
-from stateward.runs.sparing import WIND_DOWN
 from stateward.runs.standing import CTRL_C, ROUTINE, WAITS
 from stateward.runs.steps import Steps
 from stateward.values import fingerprint
 
 if TYPE_CHECKING:
     from stateward.runs.manager import Runs
-
-
-async def let_effects_end(steps: Steps, raised: BaseException | None) -> None:
-    """`gather` hands on a task's pause at once, which would leave others' effects in doubt."""
-    import asyncio
-
-    def is_acting() -> bool:
-        intents = list(steps.attempt.fold.intents.values())
-        own = (r.payload for r in intents if r.payload.process == os.getpid())
-        return any(map(holders.is_at_work, own))
-
-    if isinstance(raised, RunPausedError) and raised.reason in WAITS:
-        now = asyncio.get_running_loop().time
-        until = now() + WIND_DOWN
-        while is_acting() and now() < until:
-            await asyncio.sleep(0.05)
 
 
 def end(

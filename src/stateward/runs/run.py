@@ -269,7 +269,8 @@ class Run:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: Any) -> None:
         self._exits.__exit__(type(error) if error else None, error, traceback)
         try:
-            await ending.let_effects_end(self._steps, error)
+            if isinstance(error, RunPausedError):
+                await self._steps.sparing.let_end()
         finally:
             await in_thread(lambda: self._end(error))
 

@@ -1,25 +1,28 @@
-"""Lets running effects end when a pause comes that could not wait for them.
+"""Lets running effects end when another task pauses the run.
 
-A plain `run.approval` on an event loop pauses at once. A task group, or `asyncio.run`, then cancels
-the other tasks, which would leave their effects in doubt. So that cancellation is put off.
+A task group, or `asyncio.run`, then cancels the other tasks, which would leave their effects in
+doubt. So that cancellation is put off.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from stateward.runs.branches import current_task
+from stateward.runs.branches import current_task, running_loop
 
 if TYPE_CHECKING:
     from asyncio import Task, TimerHandle
 
     from stateward.runs.calls import Call
 
-WIND_DOWN = 60.0
+_WIND_DOWN = 60.0
 """An effect may be waiting for the very task that paused."""
+_LIMITS = ("Timeout.", "CancelScope.")
+"""A time limit of asyncio's or AnyIO's still cancels, since the effect may count on its own."""
 
 
 class Sparing:
@@ -39,17 +42,29 @@ class Sparing:
                 self._stop_sparing(effect.task)
 
     def spare_others(self) -> None:
-        for task in self._tasks() - {current_task(), *self._spared}:
+        loop, others = running_loop(), self._tasks() - {current_task(), *self._spared}
+        for task in (it for it in others if it.get_loop() is loop):
             with suppress(AttributeError):  # A task of another class may take no attributes.
                 task.cancel = partial(self._put_off, task)  # type: ignore[method-assign]
                 self._spared[task] = None
 
+    async def let_end(self) -> None:
+        """For the end of a run that pauses, since `gather` hands on a task's pause at once."""
+        import asyncio
+
+        now = asyncio.get_running_loop().time
+        until = now() + _WIND_DOWN
+        while self._effects and now() < until:
+            await asyncio.sleep(0.05)
+
     def _tasks(self) -> set[Task[Any]]:
         return {effect.task for effect in self._effects.copy() if effect.task}
 
-    def _put_off(self, task: Task[Any], msg: object = None) -> bool:
+    def _put_off(self, task: Task[Any], msg: Any = None) -> bool:
+        if sys._getframe(1).f_code.co_qualname.startswith(_LIMITS):
+            return type(task).cancel(task, msg)
         if not self._spared[task]:
-            self._spared[task] = task.get_loop().call_later(WIND_DOWN, self._stop_sparing, task)
+            self._spared[task] = task.get_loop().call_later(_WIND_DOWN, self._stop_sparing, task)
         return True
 
     def _stop_sparing(self, task: Task[Any]) -> None:

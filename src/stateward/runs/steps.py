@@ -12,6 +12,7 @@ from stateward._observe import telemetry
 from stateward._util.clock import Clock, iso, to_milliseconds
 from stateward.errors import (
     InvalidInputError,
+    RunPausedError,
     StateExpiredError,
     StateSourceInvalidError,
     StateUnavailableError,
@@ -103,6 +104,8 @@ class Steps:
         where = place.get()
         frame = where[0] if where and where[0].attempt is self.attempt else self.body
         self.replay.stop(error, frame.level())
+        if isinstance(error, RunPausedError) and self.replay.stopped:
+            self.sparing.spare_others()
 
     def require_going(self) -> None:
         if stopped := self.replay.stopped:
