@@ -261,3 +261,17 @@ def test_so_it_does_with_the_losers_of_a_race_left_running(state, attempt):
                 return await winner
 
     assert [asyncio.run(main()) for _ in range(2)] == ["1 s"] * 2
+
+
+def test_a_time_limit_hides_no_new_work_in_a_finished_run(state, attempt):
+    async def main(count):
+        async def limited(number):
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(nap(run, f"call {number}", 0), 1)
+
+        async with state.run("r") as run:
+            await asyncio.gather(*map(limited, range(count)))
+
+    asyncio.run(main(2))
+    with pytest.raises(stateward.RunPausedError, match="'call 2' was not part of it"):
+        asyncio.run(main(3))

@@ -59,7 +59,7 @@ def ask(
     async def approved() -> str:
         if call.step not in approvals:
             if steps.replay.finished:
-                await steps.waiting.for_end(call)
+                await steps.wait_for_end(call)
                 raise steps.advice.finished(call.path)
             steps.announce(call)
             await withdraw_stale(steps, call)

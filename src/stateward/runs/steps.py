@@ -249,7 +249,7 @@ class Steps:
         """Comes before any new work."""
         level, replay, lease = call.level, self.replay, self.attempt.lease
         if replay.finished:
-            await self.waiting.for_end(call)
+            await self.wait_for_end(call)
             raise changes.in_finished_run(self, call)
         is_changed = level.is_changed(call) and not await self.waiting.to_reach(
             call, level, call.path
@@ -267,6 +267,13 @@ class Steps:
             await self.blocking(call, lease.hold)
         replay.work += 1
         self.announce(call)
+
+    async def wait_for_end(self, call: Call) -> None:
+        try:
+            await self.waiting.for_end(call)
+        except BaseException:
+            self.advice.finished(call.path)  # It sticks, or a time limit would hide the new work.
+            raise
 
     def require_time(self, step: str, then: float) -> None:
         if then >= self.deadline:

@@ -176,7 +176,7 @@ class _Wait:
         record = fold.approvals.get(call.step)
         if not record or record.payload.answer != "ended":
             if steps.replay.finished:
-                await steps.waiting.for_end(call)
+                await steps.wait_for_end(call)
                 raise steps.advice.finished(call.path)
             record = await self._begin(record)
             try:
