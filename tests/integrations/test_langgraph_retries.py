@@ -201,3 +201,15 @@ def test_equal_effects_of_tasks_are_both_done_if_no_retry_is_round_them(state):
         return [again(flaky).invoke("b"), retried("a").result(), retried("a").result()]
 
     assert (go_on(state, work), effects()) == ([*"baa"], ["a", "a"])
+
+
+def test_a_nodes_loop_that_comes_to_another_first_item_pauses(state):
+    def work():
+        for item in [it for it in "ab" if it not in effects()]:
+            stateward.current_run().effect("own", lambda idempotency_key: did(item))  # noqa: B023
+            flaky("on")
+
+    with pytest.raises(ConnectionError):
+        go_on(state, work)
+    with pytest.raises(stateward.RunPausedError, match="matched by their order"):
+        go_on(state, work)

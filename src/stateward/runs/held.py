@@ -88,7 +88,7 @@ class Held:
             item = [name for name in values if name in last.values and _is_item(name, last, turn)]
             self._require_same(kind, last, item)
             self._require_same(kind, turn, item)
-        elif kind in self._last and self.opened_in and call.held != self._held(call.step):
+        elif self.opened_in is not None and self._held(call.step) not in ("", call.held):
             is_only = not self._replay.recorded.find((*kind, 2))
             for variables in loops.items(self.opened_in):
                 item = _looped(call, values, variables)

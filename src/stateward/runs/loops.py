@@ -7,6 +7,7 @@ import dis
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import dropwhile
 from types import CodeType, FrameType
 
 Stack = dict[tuple[int, CodeType], int]
@@ -16,8 +17,12 @@ _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL")
 _UNPACKS = ("UNPACK_", "EXTENDED_ARG")
 
 
-def stack() -> Stack:
-    return {(id(frame), frame.f_code): frame.f_lasti for frame in _frames()}
+def stack(package: str = "") -> Stack:
+    """From the innermost frame of that package outwards."""
+    frames = dropwhile(
+        lambda it: not str(it.f_globals.get("__name__")).startswith(package), _frames()
+    )
+    return {(id(frame), frame.f_code): frame.f_lasti for frame in frames}
 
 
 def items(since: Stack) -> Iterator[dict[str, object]]:

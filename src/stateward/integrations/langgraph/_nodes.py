@@ -45,6 +45,7 @@ from stateward.integrations.langgraph._retrying import (
     rounds_in,
 )
 from stateward.log.records import Record
+from stateward.runs import loops
 from stateward.runs.accepting import is_accepted
 from stateward.runs.attempt import Attempt
 from stateward.runs.branches import running_loop
@@ -120,6 +121,8 @@ class _NodeRun:
         self._retried = task.nodes.retries.first_names(self._namespace)
         self.run = InternalRun(runs, Opening(name=self._name(runs), resume_from="latest"))
         self.run.begin_hosted(self._before_work, self._rounds)
+        if self.run.resumed:
+            self.run.steps.held.opened_in = loops.stack("langgraph.")
         self._is_open, self._lock = True, threading.Lock()
         self._replay = self.run.replay
 
