@@ -67,6 +67,9 @@ def test_so_is_one_that_ends_early_on_a_day_with_no_news(rest):
         ("step a -- x\n[ ! -s news ] || step b --finish -- x", True),
         ("step a -- x\ncase $1 in\n  all) step --finish;;\nesac", True),
         ("step a -- x\nif y; then\n  step b -- x\n  exit 0\nfi\nstep --finish", True),
+        ("quit() { echo $1; exit 0; }\nstep a -- x\ny || quit none\nstep --finish", True),
+        (". ./lib.sh\nstep a -- x\ny || quit\nstep --finish", True),
+        (". ./lib.sh\ny || quit\nstep a -- x\ny || die\nstep --finish", False),
         ("y || exit 0\nstep a -- x\nstep --finish", False),
         ("step a -- x\nstep b -- x\ny || exit 0\nstep --finish", False),
         ("step a -- x || exit\ny || exit 1  # not exit 0\nsh -c 'exit 0'\nstep --finish", False),
@@ -80,6 +83,7 @@ def test_so_is_one_that_ends_early_on_a_day_with_no_news(rest):
     ],
 )
 def test_what_counts_as_a_way_past_the_finish(text, is_sign):
+    Path("lib.sh").write_text("die() {\n  exit 1\n}\nquit() {\n  exit 0\n}\n")
     (file := Path("job.yml" if text.startswith("-") else "job.sh")).write_text(text)
     assert may_leave_open(SimpleNamespace(scripts=lambda: [file]), "a") == is_sign
 

@@ -20,6 +20,8 @@ _NOT_CODE = re.compile(r"""\\\n|'[^'\n]*'|"[^"\n]*"|(?<!\S)#.*""")
 # After `||`, a bare `exit` passes a failure on.
 _LEAVES = re.compile(r"\b(exit|return) +0\b|(?<!\|\| )\b(exit|return) *(;|$)", re.M)
 _FINISHES_AND_LEAVES = re.compile(r"--finish[^\n;&]*[;&\s]+(exit|return)\b")
+_FUNCTION = re.compile(r"^(?:function )?([\w-]+) *\(\) *\{(.*\}$|(?s:.*?)^\})", re.M)
+_SOURCES = re.compile(r"^[ \t]*(?:\.|source) .*", re.M)
 _SURE_STEP = re.compile(r"^(\w+=\$\()?(stateward )?step ", re.M)
 _BLOCKS = re.compile(r"(?:^|[;&|({]|\bthen |\belse |\bdo )[ \t]*(if|case|fi|esac)(?![^\s;])", re.M)
 _OTHERWISE_ENDS = re.compile(r"--finish.*\belse\b.*(--finish|\bexit +[1-9])", re.S)
@@ -89,11 +91,28 @@ def _texts(scripts: list[Path | str]) -> Iterator[tuple[str, bool]]:
         if isinstance(script, str):
             yield script, False
             continue
-        with script.open(errors="replace") as opened:
-            text = opened.read(_LONGEST_SCRIPT)
-        yield text, script.suffix in _YAML
+        text = _read(script)
+        yield _with_exits(text, script.parent), script.suffix in _YAML
         if len(scripts) <= _MOST_FILES and script.suffix in _CALLS_OTHERS and "\0" not in text:
             scripts += sorted(set(_named(text, script.parent)).difference(scripts))
+
+
+def _read(file: Path) -> str:
+    with file.open(errors="replace") as opened:
+        return opened.read(_LONGEST_SCRIPT)
+
+
+def _with_exits(text: str, folder: Path) -> str:
+    """Puts an `exit` before each call of a function that has one."""
+    if not _FINISHES.search(text):
+        return text
+    sourced = set(_named(" ".join(_SOURCES.findall(text)), folder))
+    for name, body in _FUNCTION.findall("\n".join([text, *map(_read, sourced)])):
+        if _leaves(body.replace("return", "")) and not _FINISHES.search(body):
+            text = re.sub(
+                rf"(?<![\w-]){name}(?=[ ;]|$)(?! *\()", r"exit 0; \g<0>", text, flags=re.M
+            )
+    return text
 
 
 def _named(text: str, folder: Path) -> Iterator[Path]:
