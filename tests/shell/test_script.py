@@ -223,6 +223,7 @@ def test_nor_does_a_loop_around_the_steps_caller(each, in_actions, request):
         "run(mail + ['sh', '../send'], env=environ | {'TO': to})",
         "run(f'TO={to} {shlex.join(mail)} sh ../send; exit', shell=True)",
         "run(['sh', '../mail.sh'], env=environ | {'TO': to})",
+        "(open('to', 'w').write(to + '\\n') and run(mail + ['cat', 'to']))",
         "run(mail + ['cat'], input=f'{to}\\n', text=True)",
     ],
 )

@@ -45,6 +45,7 @@ class Inputs(Struct):
     variables: dict[str, str] = {}
     setting: dict[str, str] = {}
     """Secrets, the folder and the like, which may differ in a replay but not in one shell."""
+    files: dict[str, str] = {}
     source: str = ""
     """Which pipe or file standard input is."""
     content: str = ""
@@ -66,6 +67,9 @@ class Inputs(Struct):
     def move_from(self, earlier: "Inputs") -> str:
         return min(_changed(self.setting, earlier.setting), default="")
 
+    def edit_from(self, earlier: "Inputs") -> str:
+        return min(_changed(self.files, earlier.files), default="")
+
     def note_files(self, arguments: Sequence[str], paths: Sequence[str]) -> None:
         """Those that the command's words name, as in `-f app.yml` or `body=@note.md`."""
         for word in {re.split("[=@]", word)[-1] for word in arguments[1:]}.difference(paths):
@@ -73,7 +77,7 @@ class Inputs(Struct):
                 if stat.S_ISREG((found := os.stat(word)).st_mode):
                     is_small = found.st_size <= _MOST_COMPARED
                     data = Path(word).read_bytes() if is_small else b"%d" % found.st_mtime_ns
-                    self.setting[f"other content in {word!a}"] = _short(data)
+                    self.files[f"other content in {word!a}"] = _short(data)
 
 
 def _changed(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:

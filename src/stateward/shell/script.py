@@ -174,6 +174,7 @@ class Script:
         """
         turns = [*_read(self._file(self.caller.outermost)), turn]
         last = {(t.kind, t.shell): t.stage for t in turns}
+        is_alone = all(t.kind == turn.kind for t in turns)
         call, is_retry = (turn.kind, turn.occurrence, "done"), False
         for other in reversed(turns):
             is_own = bool(turn.shell) and other.shell == turn.shell
@@ -181,7 +182,12 @@ class Script:
                 closely = other.shell == turn.shell and not is_retry
                 theirs = msgspec.json.decode(other.inputs, type=Inputs)
                 change = ours.change_from(theirs, closely=closely, effect=turn.effect)
-                if change := change or (closely and is_own) * ours.move_from(theirs):
+                if closely and is_own:
+                    change = change or ours.move_from(theirs)
+                # Another step may have written to the file since, and a new start replays both.
+                if (closely and is_own) or (turn.effect and is_alone):
+                    change = change or ours.edit_from(theirs)
+                if change:
                     raise advice.pause(
                         "changed",
                         f"its script has come to the step {turn.kind[0]!r} again with {change}, "
