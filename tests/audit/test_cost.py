@@ -79,7 +79,7 @@ class TestAgainstRealRuns:
 
     def test_from_assumptions_alone(self):
         commits = record_runs()
-        stated = ("--steps", STEPS, "--effects", 1, "--writes", 1, "--step-bytes", 700)
+        stated = ("--steps", STEPS, "--effects", 1, "--writes", 1, "--step-bytes", 1400)
         found = estimate("sqlite", "--assume", *stated)
         assert found["commits"] == len(commits)
         assert found["stored_bytes"] == approx(sum(map(len, commits)), rel=0.1)

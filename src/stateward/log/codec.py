@@ -21,9 +21,9 @@ from stateward.log.screening import screen
 META = "meta"
 """The stream with the store's id and wrapped keys. It is the only one that is never sealed."""
 
-_WORTH_COMPRESSING = 512
+WORTH_COMPRESSING = 512
 # A disk writes whole pages, so shrinking less than half of one spares it little and takes as long.
-_WORTH_COMPRESSING_ON_DISK = 2000
+WORTH_COMPRESSING_ON_DISK = 2000
 _WORTH_READING = 1_000_000
 _SALT_BYTES = 16
 _ACTOR = b"actor"
@@ -54,7 +54,7 @@ class Codec:
         self._sealed_actor = lru_cache(64)(_seal_actor)
         self._opened_actor = lru_cache(64)(_open_actor)
         is_local = backend.guarantees.local
-        self._plain_below = _WORTH_COMPRESSING_ON_DISK if is_local else _WORTH_COMPRESSING
+        self._plain_below = WORTH_COMPRESSING_ON_DISK if is_local else WORTH_COMPRESSING
         if backend.guarantees.browsable and not masters:
             self._plain_below = min(_WORTH_READING, backend.guarantees.max_commit_bytes // 2)
 

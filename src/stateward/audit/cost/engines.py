@@ -88,10 +88,12 @@ class Month:
         self._interval = interval
         self._keep = keep
 
-    def estimates(self) -> list[Estimate]:
-        server = self._plain("server")
+    def estimates(self, more_on_disk: float) -> list[Estimate]:
+        sqlite, server = self._plain("sqlite"), self._plain("server")
+        if self._job.batch(self._interval) == 1:  # Several steps make a commit worth compressing.
+            sqlite.stored_bytes += more_on_disk * self._load.runs * self._load.month
         server.store_usd = self._settings.prices.server_month
-        found = [self._plain("sqlite"), self._git(), self._artifact(), self._issues()]
+        found = [sqlite, self._git(), self._artifact(), self._issues()]
         found += [self._s3(), server]
         for estimate in found:
             self._add_runner(estimate)

@@ -74,7 +74,9 @@ def forecast(
     notes: list[str] = []
     models = [_priced(use, settings.prices, notes) for use in _tokens(load, recorded, stated)]
     model_usd = sum(model.usd or 0 for model in models)
-    estimates = Month(settings, interval, engine.config.state.retention_steps).estimates()
+    is_measured = not stated.keys() & {"steps", "step_bytes"}
+    month = Month(settings, interval, engine.config.state.retention_steps)
+    estimates = month.estimates(recorded.more_on_disk if recorded and is_measured else 0)
     return Forecast(
         prices_date=settings.prices.date,
         recorded_runs=recorded.sampled if recorded else 0,

@@ -14,6 +14,7 @@ from stateward.audit.model import ModelUse
 from stateward.audit.reading import trail
 from stateward.engine import Engine
 from stateward.log import records as kinds
+from stateward.log.codec import WORTH_COMPRESSING, WORTH_COMPRESSING_ON_DISK
 from stateward.log.commit import compress
 from stateward.log.records import Record
 from stateward.log.tail import Tail
@@ -30,6 +31,8 @@ class Recorded(Struct):
     """Those fields of a `Workload` that can be measured."""
     models: list[ModelUse] = field(default_factory=list)
     """Summed over the sample."""
+    more_on_disk: float = 0
+    """The bytes that a run takes more on SQLite, which leaves small commits uncompressed."""
 
 
 def measure(engine: Engine, series: str = "") -> Recorded | None:
@@ -57,13 +60,13 @@ def measure(engine: Engine, series: str = "") -> Recorded | None:
         "step_bytes": max(0, tally.bytes - overhead) / units,
     }
     rounded = {name: round(amount, 3) for name, amount in workload.items()}
-    return Recorded(len(sample), rounded, list(tally.models.values()))
+    return Recorded(len(sample), rounded, list(tally.models.values()), tally.more / len(sample))
 
 
 class _Tally:
     def __init__(self, engine: Engine) -> None:
         self.counts: Counter[str] = Counter()
-        self.seconds, self.bytes = 0.0, 0
+        self.seconds, self.bytes, self.more = 0.0, 0, 0
         self.models: dict[str, ModelUse] = {}
         self._engine = engine
 
@@ -103,5 +106,8 @@ class _Tally:
 
     def _weigh(self, record: Record[Any]) -> None:
         line = record.encode()
-        packed = compress(line, self._engine.config.compression()) if len(line) > 512 else line
-        self.bytes += min(len(line), len(packed)) + _DIGEST_BYTES
+        size = len(line)
+        if size > WORTH_COMPRESSING:
+            size = min(size, len(compress(line, self._engine.config.compression())))
+        self.bytes += size + _DIGEST_BYTES
+        self.more += (len(line) - size) * (len(line) < WORTH_COMPRESSING_ON_DISK)
