@@ -258,9 +258,11 @@ def test_whatever_else_the_loop_does(text):
     assert script(text.replace("MAIL", mail), status=75).stdout == "ann\n"
 
 
-def test_a_step_may_change_a_file_that_it_names():
-    script("touch log; for _ in 1 2; do echo x | step add --effect -- tee -a log || exit; done")
-    assert lines("log") == ["x"]
+def test_a_step_may_change_a_file_that_it_names_and_no_note_has_that_name():
+    script("touch s3cr3t; for _ in 1 2; do echo x | step a --effect -- tee -a s3cr3t || exit; done")
+    assert lines("s3cr3t") == ["x"]
+    notes = [file.read_text() for file in Path(os.environ["XDG_CACHE_HOME"]).rglob("*.turns")]
+    assert notes and "s3cr3t" not in "".join(notes)
 
 
 def test_a_person_can_say_that_it_was_a_retry():

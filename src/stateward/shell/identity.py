@@ -68,7 +68,7 @@ class Inputs(Struct):
         return min(_changed(self.setting, earlier.setting), default="")
 
     def edit_from(self, earlier: "Inputs") -> str:
-        return min(_changed(self.files, earlier.files), default="")
+        return "a change to a file that it names" * bool(_changed(self.files, earlier.files))
 
     def note_files(self, arguments: Sequence[str], paths: Sequence[str]) -> None:
         """Those that the command's words name, as in `-f app.yml` or `body=@note.md`."""
@@ -77,7 +77,7 @@ class Inputs(Struct):
                 if stat.S_ISREG((found := os.stat(word)).st_mode):
                     is_small = found.st_size <= _MOST_COMPARED
                     data = Path(word).read_bytes() if is_small else b"%d" % found.st_mtime_ns
-                    self.files[f"other content in {word!a}"] = _short(data)
+                    self.files[_short(word)] = _short(data)
 
 
 def _changed(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
