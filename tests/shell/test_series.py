@@ -180,6 +180,14 @@ def test_a_job_of_a_matrix_neither_replays_nor_resumes_anothers_run(monkeypatch)
     assert lines("ran") == ["a", "b", "c"]
 
 
+def test_nor_does_it_take_anothers_wait_even_if_both_have_names(monkeypatch):
+    monkeypatch.setenv("GITHUB_RUN_ID", "5")
+    for place, status in ("a", 75), ("b", 2):
+        monkeypatch.setenv("ACTIONS_ORCHESTRATION_ID", f"plan.deploy.{place}")
+        monkeypatch.setenv("STATEWARD_JOB", place)
+        cli("wait", "--approval", "Deploy", status=status)
+
+
 def test_in_a_named_run_it_is_refused_only_the_steps_that_another_made(monkeypatch):
     monkeypatch.setenv("STATEWARD_RUN", "r")
     monkeypatch.setenv("GITHUB_RUN_ID", "5")

@@ -94,7 +94,7 @@ def require_own(attempt: Attempt, step: str | None = None) -> None:
     work to another place in the matrix.
     """
     ours, calls = _here(), _calls(step)
-    if ours.label or os.environ.get(AUTOMATIC):
+    if (ours.label and not _series_of(attempt)) or os.environ.get(AUTOMATIC):
         return
     for theirs in _jobs_of(attempt):
         is_beside = theirs.made and theirs.name == ours.name and theirs.differs_from(ours)
@@ -103,6 +103,6 @@ def require_own(attempt: Attempt, step: str | None = None) -> None:
             raise InvalidInputError(
                 f"The run {attempt.name!r} has the work of another job of this matrix or called "
                 "workflow, which a replay would take for this job's. Give each job its own series "
-                "or run id, or the action a `name`. If they are meant to share a run, give each "
+                "or run id, or the action a `name`. If they are meant to share a run id, give each "
                 "its own STATEWARD_JOB."
             )

@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from stateward._util.decoding import UNDECODABLE
 from stateward.errors import InvalidInputError, RunPausedError
 from stateward.log.records import Event, Forget, Record, Result
+from stateward.runs import jobs
 from stateward.runs.advice import Advice
 from stateward.runs.attempt import Attempt
 from stateward.runs.ids import path_of
@@ -224,6 +225,7 @@ class Script:
         return None
 
     def sign_wait(self, turn: Turn) -> None:
+        jobs.sign(self._attempt, _label(*turn.kind, turn.occurrence))
         self.sign(_label(*turn.kind, turn.occurrence))
 
     def sign(self, name: str) -> None:
