@@ -376,3 +376,23 @@ class TestBoard:
     def test_the_url_must_name_a_board(self, github):
         with pytest.raises(InvalidInputError, match="needs a board"):
             on_fake(github, "github-project://octo/app")
+
+
+def test_a_deletion_between_two_pages_does_not_hide_the_winner(github, monkeypatch):
+    def request(method, path, **options):
+        if "page=2" in path and not deleted:
+            deleted.append(rival._issue.delete(chat))
+        return send(method, path, **options)
+
+    github.creation_limits, deleted = {}, []
+    with closing(on_fake(github)) as slow, closing(on_fake(github)) as rival:
+        slow.save("main", 0, b"first")
+        rival._issue.find()
+        chat, *_ = (rival._issue.add("Hello") for _ in range(99))
+        rival.save("main", 1, b"winner")
+        send = slow._issue.client.request
+        monkeypatch.setattr(slow._issue.client, "request", request)
+        with pytest.raises(StateConflictError):
+            slow.save("main", 1, b"loser")
+        assert deleted
+        assert read(slow) == [b"first", b"winner"]

@@ -3,6 +3,8 @@
 from collections import deque
 from typing import Any
 
+import httpx
+
 from stateward._util.clock import iso, timestamp
 from stateward.errors import StateAccessDeniedError, StateServiceUnavailableError
 from stateward.github.client import GitHubClient, RateLimitedError
@@ -78,8 +80,8 @@ class Issue:
         if reply.status_code == 304:
             return [], (self._since, self._etag)
         comments, etag = body_of(reply), reply.headers.get("etag", "")
-        if following := reply.links.get("next"):
-            comments += self.client.paginate(following["url"])
+        if "next" in reply.links:
+            comments = self._all_pages(reply)
         mark = self._since, etag
         # An ETag belongs to one query, so the query moves on only when its answer has grown long.
         if len(comments) >= _LONG_ANSWER:
@@ -87,6 +89,18 @@ class Issue:
             # A full page stays the same when a comment is added after it.
             mark = since, etag if since == self._since and len(comments) < 100 else ""
         return [comment for comment in comments if self._is_writers(comment)], mark
+
+    def _all_pages(self, first: httpx.Response) -> list[Any]:
+        """A deletion moves comments to earlier pages, so those are asked for again, last first."""
+        pages = [first]
+        while following := pages[-1].links.get("next"):
+            pages.append(self.client.request("GET", following["url"]))
+        for page in pages[-2::-1]:
+            headers = {"If-None-Match": tag} if (tag := page.headers.get("etag")) else {}
+            again = self.client.request("GET", str(page.url), headers=headers, allow={304})
+            if again.status_code != 304:
+                pages.append(again)
+        return list({each["id"]: each for page in pages for each in body_of(page)}.values())
 
     def skip_to(self, mark: tuple[str, str] = ("", "")) -> None:
         self._since, self._etag = mark
