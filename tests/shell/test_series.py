@@ -196,7 +196,22 @@ def test_in_a_named_run_it_is_refused_only_the_steps_that_another_made(monkeypat
     for place, status in ("a", 0), ("b", 2):
         monkeypatch.setenv("ACTIONS_ORCHESTRATION_ID", f"plan.test.{place}")
         call("build"), call(place), call("deploy", status)
+    monkeypatch.setenv("GITHUB_RUN_ID", "6")
+    call("b"), call("deploy", 2)
     assert lines("ran") == ["build", "a", "deploy", "b"]
+
+
+def test_its_values_count_and_not_the_number_that_the_runner_gives_long_ones(monkeypatch):
+    monkeypatch.setenv("STATEWARD_RUN", "r")
+    monkeypatch.setenv("GITHUB_JOB", "test")
+    for number, (values, place, status) in enumerate(
+        [("a", "x", 0), ("b", "x", 2), ("a", "x_2", 0)]
+    ):
+        monkeypatch.setenv("GITHUB_RUN_ID", str(number + 5))
+        monkeypatch.setenv("STATEWARD_MATRIX", values)
+        monkeypatch.setenv("ACTIONS_ORCHESTRATION_ID", f"plan{number}.test.{place}")
+        call("deploy", status)
+    assert lines("ran") == ["deploy"]
 
 
 def test_a_fact_that_a_re_run_saves_between_steps_rests_on_what_they_had_read(monkeypatch):

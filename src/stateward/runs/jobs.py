@@ -30,24 +30,26 @@ class _Job(Struct):
     label: str = ""
     """STATEWARD_JOB."""
     matrix: str = ""
-    """A digest of its matrix values, from the action."""
+    """A digest of its matrix values, from the action, and of the job that called it."""
     place: str = ""
-    """A digest of the runner's id for it, which holds those values and the job that called it."""
+    """A digest of the runner's id for it, which holds the same less exactly."""
     run: str = ""
     made: str = ""
     """A digest of the name of a shell step that it made, `_ALL`, or empty if it may only replay."""
 
     def differs_from(self, other: "_Job") -> bool:
         """What only one of the two knows does not count, since a step may lack a variable."""
-        pairs = (self.label, other.label), (self.place, other.place), (self.matrix, other.matrix)
+        pairs = (self.label, other.label), (self.matrix, other.matrix), (self.place, other.place)
         return self.name != other.name or next((a != b for a, b in pairs if a and b), False)
 
 
 def _here() -> _Job:
     names = "GITHUB_JOB", "STATEWARD_JOB", MATRIX, "ACTIONS_ORCHESTRATION_ID", "GITHUB_RUN_ID"
     name, label, matrix, orchestration, run = (os.environ.get(name, "") for name in names)
-    # That is PLAN.JOB.VALUES, or PLAN.JOB.__default. Each attempt has another plan.
+    # That is PLAN.JOB.VALUES, or PLAN.JOB.__default. Each attempt has another plan. Long values are
+    # cut short and numbered in order, so in another workflow run they may stand for another job.
     place = orchestration.partition(".")[2]
+    matrix = matrix and fingerprint([matrix, place.rpartition(".")[0].removesuffix(name)])
     is_plain = place in ("", f"{name}.__default")
     return _Job(name, label, matrix, "" if is_plain else fingerprint(place), run)
 
@@ -90,15 +92,14 @@ def is_of_other_jobs(attempt: Attempt) -> bool:
 def require_own(attempt: Attempt, step: str | None = None) -> None:
     """The jobs of a matrix make the same calls, so each would take another's work for its own.
 
-    Their scripts may add steps of other names to a named run, and a later workflow run may give its
-    work to another place in the matrix.
+    Their scripts may add steps of other names to a named run.
     """
     ours, calls = _here(), _calls(step)
     if (ours.label and not _series_of(attempt)) or os.environ.get(AUTOMATIC):
         return
     for theirs in _jobs_of(attempt):
         is_beside = theirs.made and theirs.name == ours.name and theirs.differs_from(ours)
-        overlaps = theirs.run == ours.run and (calls == _ALL or theirs.made in (_ALL, calls))
+        overlaps = calls == _ALL or theirs.made in (_ALL, calls)
         if is_beside and (overlaps or _series_of(attempt)):
             raise InvalidInputError(
                 f"The run {attempt.name!r} has the work of another job of this matrix or called "
