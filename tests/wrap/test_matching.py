@@ -11,6 +11,8 @@ WRITING = r"""
 git push
 /usr/bin/git -C dir -c user.name=x --no-pager push --force origin HEAD:main
 git --git-dir .git push
+npx -y vercel --prod --token $TOKEN
+vercel -t secret ./site
 git subtree push --prefix docs origin pages
 git -c alias.up=push up
 git submodule foreach 'git push'

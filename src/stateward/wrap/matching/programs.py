@@ -231,8 +231,15 @@ def _publishes(name: str, arguments: Words) -> bool:
         # The words of `make` are all targets.
         if word in _NOT_PUBLISHING and name != "make" and word not in values:
             break
-    is_bare = not plain and {"--version", "-v", "-h"}.isdisjoint(arguments)
-    return is_bare and name in ("vercel", "vc")
+    return name in ("vercel", "vc") and _has_no_verb(arguments)
+
+
+def _has_no_verb(arguments: Words) -> bool:
+    """Then `vercel` deploys, whatever options and folder it is given."""
+    valued = ("--token", "--scope", "--cwd", "--target", "--env", "--build-env", "--meta")
+    plain = (it for name, it in _options(["", *arguments], "tSebmA", valued) if not name)
+    is_asking = {"--version", "-v", "-h"}.intersection(arguments)
+    return not (is_asking or next(plain, "").isalpha())
 
 
 def _is_dry(words: Words) -> bool:
