@@ -225,6 +225,11 @@ def test_nor_does_a_loop_around_the_steps_caller(each, in_actions, request):
         "run(['sh', '../mail.sh'], env=environ | {'TO': to})",
         "(open('to', 'w').write(to + '\\n') and run(mail + ['cat', 'to']))",
         "run(mail + ['cat'], input=f'{to}\\n', text=True)",
+        "run(['mkdir', to]) and open(f'{to}/to', 'w').write(to + '\\n') and "
+        "run(mail + ['sh', '-c', 'cat ./to'], cwd=to)",
+        "run(mail + ['echo', 'ann'], env=environ | {'API_TOKEN': to + '-0123456789'})",
+        "open('to', 'w').write(to + '\\n') and run([*mail[:-3], 'other', '--', 'true']) and "
+        "run([*mail[:-2], '--', 'cat', 'to'])",
     ],
 )
 def test_nor_does_a_loop_in_python(each):
@@ -244,6 +249,7 @@ def test_nor_does_a_loop_in_python(each):
     [
         "TO=ann MAIL; export SENT=1; TO=bob MAIL",
         "TO=ann MAIL; MAIL",
+        "export TO=ann; git init -q; git init -q ../bob; MAIL; cd ../bob; MAIL",
         "export TO=ann; MAIL; mkdir ../bob; cd ../bob; MAIL",
         "export TO=ann; MAIL; echo 'echo bob' > ../send; MAIL",
         "export TO=ann; USER=ann MAIL; USER=bob MAIL",
@@ -256,6 +262,33 @@ def test_whatever_else_the_loop_does(text):
     Path("../send").write_text("echo $TO")
     mail = f"{shlex.join(STATEWARD)} step mail --effect -- sh ../send"
     assert script(text.replace("MAIL", mail), status=75).stdout == "ann\n"
+
+
+def test_a_script_may_start_again_after_a_later_step_changed_a_file_that_one_names():
+    command = f"{shlex.join(STATEWARD)} step"
+    steps = f"{command} a --effect -- cat n; {command} b -- sh -c 'echo 2 > n'"
+    Path("../inner.sh").write_text(f"set -e; {steps}")
+    assert script("echo 1 > n; sh ../inner.sh && sh ../inner.sh").stdout == "1\n1\n"
+
+
+@pytest.mark.parametrize("again", ["seq 20000 > n", "git init -q ../new; cd ../new; echo 1 > n"])
+def test_or_after_the_file_was_made_again_or_in_a_new_clone(again):
+    Path("../inner.sh").write_text(f"{shlex.join(STATEWARD)} step a --effect -- tail -n1 n; exit")
+    done = script(f"git init -q; seq 20000 > n; sh ../inner.sh; {again}; sh ../inner.sh")
+    assert done.stdout == "20000\n20000\n"
+
+
+def test_or_after_what_a_step_did_to_the_file_was_undone():
+    edit = """sh -c 'echo 2 > "$0"' d/n"""
+    Path("../inner.sh").write_text(f"{shlex.join(STATEWARD)} step a --effect -- {edit}; exit")
+    script("set -e; mkdir d; for _ in 1 2; do echo 1 > d/n; sh ../inner.sh; done")
+    assert lines("d/n") == ["1"]
+
+
+def test_a_finished_run_is_offered_no_retry():
+    paused = script("for to in a b; do TO=$to step a --finish -- true; done", status=75)
+    assert "its own name" in paused.stderr
+    assert "--retry" not in paused.stderr
 
 
 def test_a_step_may_change_a_file_that_it_names_and_no_note_has_that_name():

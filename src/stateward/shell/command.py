@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -103,7 +104,7 @@ class CommandStep:
             rely_on_record()
             self._take_turn(turn)
             inputs.note_files(*named)  # The command may have changed them itself.
-            turn.inputs = Raw(json.encode(inputs))
+            turn.inputs, turn.worked = Raw(json.encode(inputs)), time.time() * self._has_run
         self._storage.notes.remove(self._unfinished)
 
     def _take_turn(self, turn: Turn) -> None:

@@ -29,6 +29,7 @@ _NO_INPUT = rf"{_CIRCUMSTANCES}|(GITHUB|RUNNER)_\w+|MAKE(LEVEL|FLAGS)|MFLAGS"
 # Of those, a loop may well set these for each item.
 _ITEMS, _SETTING = ("USER", "HOSTNAME", "GITHUB_REPOSITORY"), ("PATH", "HOME", "VIRTUAL_ENV")
 _MOST_COMPARED = 4096 * 8  # Half of what a pipe holds.
+_LARGEST_READ = 1 << 20
 
 
 def identity(arguments: Sequence[str], paths: Sequence[str]) -> str:
@@ -44,8 +45,15 @@ class Inputs(Struct):
 
     variables: dict[str, str] = {}
     setting: dict[str, str] = {}
-    """Secrets, the folder and the like, which may differ in a replay but not in one shell."""
-    files: dict[str, str] = {}
+    """`PATH` and the like, which may differ between the shells of a job but not in one."""
+    files: dict[str, list[str]] = {}
+    """Each as the step found it, and as the step left it."""
+    written: dict[str, float] = {}
+    """When each of those files last changed."""
+    folder: str = ""
+    is_checkout: bool = False
+    """Another clone at the same commit is where a script is resumed."""
+    secrets: dict[str, str] = {}
     source: str = ""
     """Which pipe or file standard input is."""
     content: str = ""
@@ -54,7 +62,9 @@ class Inputs(Struct):
     def change_from(self, earlier: "Inputs", *, closely: bool, effect: bool) -> str:
         """In words, or empty. Only `closely` does a mere sign of a change count."""
         ours, theirs = self.variables, earlier.variables
-        names = _changed(ours, theirs)
+        if earlier.folder not in ("", self.folder) and not self.is_checkout:
+            return "another folder"
+        names = _changed(ours, theirs) + _changed(self.secrets, earlier.secrets)
         if closely:  # A script may well export more as it goes, and ask for a step's output again.
             names += theirs.keys() ^ ours.keys() if effect else theirs.keys() - ours.keys()
         if names:
@@ -65,19 +75,25 @@ class Inputs(Struct):
         return "other standard input" * is_other
 
     def move_from(self, earlier: "Inputs") -> str:
-        return min(_changed(self.setting, earlier.setting), default="")
+        names = _changed(self.setting, earlier.setting)
+        is_moved = earlier.folder not in ("", self.folder)
+        return f"another value of {min(names)}" if names else "another folder" * is_moved
 
-    def edit_from(self, earlier: "Inputs") -> str:
-        return "a change to a file that it names" * bool(_changed(self.files, earlier.files))
+    def edit_from(self, earlier: "Inputs", since: float) -> str:
+        if self.folder != earlier.folder:
+            return ""  # In a new clone, every file is newly written.
+        names = (n for n, its in self.files.items() if its[0] not in earlier.files.get(n, its))
+        return "a change to a file that it names" * any(self.written[n] > since for n in names)
 
     def note_files(self, arguments: Sequence[str], paths: Sequence[str]) -> None:
         """Those that the command's words name, as in `-f app.yml` or `body=@note.md`."""
         for word in {re.split("[=@]", word)[-1] for word in arguments[1:]}.difference(paths):
             with suppress(OSError, ValueError):
                 if stat.S_ISREG((found := os.stat(word)).st_mode):
-                    is_small = found.st_size <= _MOST_COMPARED
+                    is_small = found.st_size <= _LARGEST_READ
                     data = Path(word).read_bytes() if is_small else b"%d" % found.st_mtime_ns
-                    self.files[_short(word)] = _short(data)
+                    self.files.setdefault(_short(word), []).append(_short(data))
+                    self.written[_short(word)] = max(found.st_ctime, os.lstat(word).st_ctime)
 
 
 def _changed(ours: dict[str, str], theirs: dict[str, str]) -> list[str]:
@@ -90,13 +106,14 @@ def _short(data: str | bytes) -> str:
 
 
 def unseen_inputs() -> Inputs:
-    found, secrets = Inputs(), set(variables())
-    if not git.top_of(Path.cwd()):  # A checkout is known by its commit.
-        found.setting["another folder"] = _short(os.getcwd())
+    found, secrets = Inputs(folder=_short(os.getcwd())), set(variables())
+    found.is_checkout = bool(git.top_of(Path.cwd()))
     for name, value in os.environ.items():
         shown = name.encode(errors="replace").decode()
-        if name in secrets or name in _SETTING:
-            found.setting[f"another value of {shown}"] = _short(value)
+        if name in secrets:
+            found.secrets[shown] = _short(value)
+        elif name in _SETTING:
+            found.setting[shown] = _short(value)
         elif name in _ITEMS or not re.fullmatch(_NO_INPUT, name):
             found.variables[shown] = _digest(os.fsencode(value))
     with suppress(OSError):

@@ -60,6 +60,8 @@ class Turn(Struct):
     """Why it paused, and how long the run's stream was by then."""
     is_afresh: bool = False
     """Whether a person had just asked for another attempt."""
+    worked: float = 0
+    """When its command ended, unless it was replayed."""
     inputs: Raw = Raw(b"{}")
     """`Inputs`, which only a repeated call decodes."""
 
@@ -175,7 +177,7 @@ class Script:
         """
         turns = [*_read(self._file(self.caller.outermost)), turn]
         last = {(t.kind, t.shell): t.stage for t in turns}
-        is_alone = all(t.kind == turn.kind for t in turns)
+        worked = max(t.worked for t in turns)
         call, is_retry = (turn.kind, turn.occurrence, "done"), False
         for other in reversed(turns):
             is_own = bool(turn.shell) and other.shell == turn.shell
@@ -184,17 +186,17 @@ class Script:
                 theirs = msgspec.json.decode(other.inputs, type=Inputs)
                 change = ours.change_from(theirs, closely=closely, effect=turn.effect)
                 if closely and is_own:
-                    change = change or ours.move_from(theirs)
-                # Another step may have written to the file since, and a new start replays both.
-                if (closely and is_own) or (turn.effect and is_alone):
-                    change = change or ours.edit_from(theirs)
-                if change:
+                    change = change or ours.move_from(theirs) or ours.edit_from(theirs, 0)
+                # What a later step wrote to the file is no new item: a new start replays both.
+                if change := change or ours.edit_from(theirs, worked):
+                    found, retry = self._attempt.found, advice.command("resolve", "--retry")
+                    is_open = not (found and found.state.status == "finished")
                     raise advice.pause(
                         "changed",
                         f"its script has come to the step {turn.kind[0]!r} again with {change}, "
                         "which a replay would ignore.",
-                        f'In a loop, give each time its own name, as in "{turn.kind[0]} $item". '
-                        f"If this was only a retry:\n  {advice.command('resolve', '--retry')}",
+                        f'In a loop, give each time its own name, as in "{turn.kind[0]} $item".'
+                        + f" If this was only a retry:\n  {retry}" * is_open,
                     )
             if other.is_afresh and other.stage == "begun":
                 return
