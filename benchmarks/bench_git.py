@@ -14,7 +14,7 @@ import time
 from base64 import b64encode
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
@@ -126,6 +126,7 @@ def after_nights(nights, *, collected):
     """A branch as that many runs leave it. Pushing each commit would take minutes."""
     with closing(SqliteStore(str(folder() / "state.db"))) as store:
         store.guarantees = replace(stores.connect("git+origin").guarantees, local=True)
+        store.provided = lambda stream, head: nullcontext()  # It has no other writer.
         for _ in range(nights - 1):
             night(store)
         if collected:
