@@ -72,6 +72,8 @@ class Held:
         """A loop round the run itself, such as a worker's, says nothing of the run's calls."""
         self._last: dict[Kind, _Turn] = {}
         """The latest replayed call of each kind."""
+        self._harmless: dict[str, tuple[str, str]] = {}
+        """By path, the last difference from the record that was in no loop's item."""
         self._of_kind: dict[Kind, set[str]] = {}
         self._objects: dict[str, tuple[object, Values]] = {}
         self._plain: dict[str, tuple[object, _Value]] = {}
@@ -88,13 +90,16 @@ class Held:
             item = [name for name in values if name in last.values and _is_item(name, last, turn)]
             self._require_same(kind, last, item)
             self._require_same(kind, turn, item)
-        elif self.opened_in is not None and self._held(call.step) not in ("", call.held):
+        elif self.opened_in is not None and (was := self._held(call.step)) not in ("", call.held):
+            if self._harmless.get(call.path) == (was, call.held):
+                return
             is_only = not self._replay.recorded.find((*kind, 2))
             for variables in loops.items(self.opened_in):
                 item = _looped(call, values, variables)
                 # No other turn will show which of an object's fields are the same for every item.
                 telling = [n for n in item if is_only and n.rpartition(".")[2] in _NAMING]
                 self._require_same(kind, turn, telling or item)
+            self._harmless[call.path] = was, call.held
 
     def require_none_cut_short(self) -> None:
         """For the run's end. A loop that had one turn this time shows its item only by the log."""

@@ -10,8 +10,8 @@ from functools import lru_cache
 from itertools import dropwhile
 from types import CodeType, FrameType
 
-Stack = dict[tuple[int, CodeType], int]
-"""By each frame's id and code, the instruction that it is at."""
+Stack = dict[int, tuple[CodeType, int]]
+"""By each frame's id, its code and the instruction that it is at."""
 
 _STORES = ("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL")
 _UNPACKS = ("UNPACK_", "EXTENDED_ARG")
@@ -22,16 +22,23 @@ def stack(package: str = "") -> Stack:
     frames = dropwhile(
         lambda it: not str(it.f_globals.get("__name__")).startswith(package), _frames()
     )
-    return {(id(frame), frame.f_code): frame.f_lasti for frame in frames}
+    return {id(frame): (frame.f_code, frame.f_lasti) for frame in frames}
 
 
 def items(since: Stack) -> Iterator[dict[str, object]]:
     """The variables of each loop, unless `since` was in that loop too."""
     for frame in _frames():
-        then = since.get((id(frame), frame.f_code), -1)
+        code, then = since.get(id(frame), (None, -1))
+        # A frame that has not moved since is in no new loop, and reading its code is slow.
+        if (code, then) == (frame.f_code, frame.f_lasti) or _is_ours(frame):
+            continue
         for body, names in _loops(frame.f_code).items():
-            if frame.f_lasti in body and then not in body:
+            if frame.f_lasti in body and not (code is frame.f_code and then in body):
                 yield {name: frame.f_locals.get(name, frame.f_globals.get(name)) for name in names}
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_globals.get("__package__") == __package__
 
 
 def _frames() -> Iterator[FrameType]:
