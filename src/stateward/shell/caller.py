@@ -2,12 +2,12 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
-from sys import platform
 
 from msgspec import Struct
 
@@ -146,14 +146,15 @@ def _callers(pid: int) -> Iterator[_Process]:
 
 def _shares_session(process: _Process) -> bool:
     """A server gives what it starts a session of its own."""
-    with suppress(OSError, AttributeError):  # Windows has none.
-        return os.getsid(process.pid) == os.getsid(0)
+    if sys.platform != "win32":
+        with suppress(OSError):
+            return os.getsid(process.pid) == os.getsid(0)
     return False
 
 
 def _process(pid: int) -> _Process | None:
     """Linux is asked directly: psutil is slow to import, and its start times move with NTP."""
-    if platform == "linux":
+    if sys.platform == "linux":
         with suppress(OSError):
             status = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
             line = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).removesuffix("\0")
