@@ -133,7 +133,7 @@ class Job:
             self._store.save(*arguments)
 
     def __getattr__(self, name):
-        if name in ("load", "list", "trim"):
+        if name in ("load", "list", "trim", "provided"):
             if self.dead:
                 raise Killed
             return getattr(self._store, name)
