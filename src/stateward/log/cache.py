@@ -18,7 +18,7 @@ import msgspec
 
 from stateward.errors import StateIntegrityError
 from stateward.log.backend import CompactedError
-from stateward.log.commit import MAX_BODY_BYTES, Commit
+from stateward.log.commit import MAX_BODY_BYTES, Commit, first_line
 from stateward.log.fold import Cursor, Fold
 from stateward.log.keys import derive, seal, unseal
 from stateward.log.stream import Home, Stream
@@ -27,7 +27,6 @@ ENDING = ".fold"
 _MOST_FILES = 256
 _MOST_WAITING = 64
 _POSITION_BYTES = 8
-_LONGEST_LINE = 512
 _SHORTEST = 16
 # Saving a fold takes about as long as reading one commit for each so many of its bytes.
 _BYTES_A_COMMIT = 16_000
@@ -176,12 +175,6 @@ class CachedStream(Stream[C]):
         data_key = self._codec.keyring.keys.get(commit.header.key, b"")
         salts = " ".join(record.salt for record in commit.records)
         return derive(data_key + f"{commit.hash} {salts}".encode(), f"fold {self.fold.layout}")
-
-
-def first_line(data: memoryview) -> tuple[bytes, memoryview]:
-    """The short line that says where a kept fold stands, and the fold."""
-    line = bytes(data[:_LONGEST_LINE]).partition(b"\n")[0]
-    return line, data[len(line) + 1 :]
 
 
 def _overwriting(path: str, flags: int) -> int:

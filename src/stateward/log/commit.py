@@ -89,14 +89,20 @@ def envelope(data: bytes) -> tuple[Header, bytes, memoryview]:
 def unframe(data: bytes, key_for: Callable[[Header], bytes | None]) -> tuple[Header, bytes, Body]:
     """Returns the header, its line and the body."""
     header, header_line, rest = envelope(data)
-    codec = bytes(rest[:_LONGEST_CODEC]).partition(b"\n")[0]
-    body: Body = rest[len(codec) + 1 :]
+    body: Body
+    codec, body = first_line(rest, _LONGEST_CODEC)
     if key := key_for(header):
         opened = unseal(key, body, header_line + codec)
         if opened is None:
             raise ValueError("its MAC does not match, so it was altered")
         body = opened
     return header, header_line, body if codec == b"none" else decompress(body, codec.decode())
+
+
+def first_line(data: memoryview, longest: int = 512) -> tuple[bytes, memoryview]:
+    """A short line, and what follows it, which is not copied."""
+    line = bytes(data[:longest]).partition(b"\n")[0]
+    return line, data[len(line) + 1 :]
 
 
 def parse_header(line: bytes) -> Header:

@@ -18,7 +18,8 @@ from stateward.errors import (
     StatewardError,
 )
 from stateward.log.backend import CompactedError
-from stateward.log.cache import C, CachedStream, FoldCache, first_line
+from stateward.log.cache import C, CachedStream, FoldCache
+from stateward.log.commit import first_line
 from stateward.log.fold import Cursor
 from stateward.log.stream import Home
 from stateward.values.standard import MALFORMED

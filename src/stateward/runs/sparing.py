@@ -13,6 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stateward.runs.branches import current_task, running_loop
+from stateward.runs.timers import LIMITS
 
 if TYPE_CHECKING:
     from asyncio import Task, TimerHandle
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 _WIND_DOWN = 60.0
 """An effect may be waiting for the very task that paused."""
-_LIMITS = ("Timeout.", "CancelScope.")
+_LIMITS = tuple(f"{name}." for name in LIMITS)
 """A time limit of asyncio's or AnyIO's still cancels, since the effect may count on its own."""
 
 

@@ -27,6 +27,9 @@ _covering: ContextVar[list[ref["Timer"]]] = ContextVar("stateward_timers")
 
 _LEAST_LEFT = 0.05
 
+LIMITS = ("Timeout", "CancelScope")
+"""The classes of asyncio's and AnyIO's time limits."""
+
 
 class Timer:
     """One of the loop's timers, which goes off late if it is held."""
@@ -133,7 +136,7 @@ def _is_followed(callback: object) -> bool:
 
 def _is_limit(callback: object) -> bool:
     """Before Python 3.12, `wait_for` sets the same timer as `wait`, through `call_later`."""
-    if type(getattr(callback, "__self__", None)).__name__ in ("Timeout", "CancelScope"):
+    if type(getattr(callback, "__self__", None)).__name__ in LIMITS:
         return True
     callers = islice(walk_stack(sys._getframe()), 4)
     return any(frame.f_code.co_name == "wait_for" for frame, _ in callers)
